@@ -1,0 +1,1 @@
+"""One module per framework, each translating its events into a `trainhooks.Loop`."""

@@ -1,0 +1,1 @@
+"""The built-in plugins. Each is imported only when it is named."""
