@@ -1,0 +1,84 @@
+"""Reads the config file and the environment."""
+
+from __future__ import annotations
+
+import codecs
+import os
+from typing import Any
+
+from ._errors import ConfigError, suggest
+
+FORMAT_VERSION = 1
+MAX_BYTES = 1 << 20
+_SETTINGS = ("version", "plugins", "options", "params", "log_every", "sync_every", "strict")
+
+
+def names_from_environment(variable: str) -> list[str]:
+    return [name.strip() for name in os.environ.get(variable, "").split(",") if name.strip()]
+
+
+def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The arguments of `Hooks` that a TOML file gives."""
+    document = _parse(path)
+    tools = document.get("tool")
+    if isinstance(tools, dict) and "trainhooks" in tools:
+        document = _table(tools["trainhooks"], "tool.trainhooks")
+    elif tools is not None or os.path.basename(path) == "pyproject.toml":
+        raise ConfigError("there is no [tool.trainhooks] table: add one")
+    version = document.pop("version", FORMAT_VERSION)
+    if version != FORMAT_VERSION or isinstance(version, bool):
+        raise ConfigError(
+            f"'version' is {version!r}, but this trainhooks reads config version {FORMAT_VERSION}: "
+            f"correct it, or upgrade trainhooks"
+        )
+    names = document.get("plugins", [])
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise ConfigError(
+            "'plugins' must be a list of names, like plugins = [\"gc\"]; options go in [options.gc]"
+        )
+    for key in document:
+        if key not in _SETTINGS:
+            hint = f"Write [options.{key}] instead." if key in names else suggest(key, _SETTINGS)
+            raise ConfigError(f"unknown key {key!r}. {hint}")
+    options = _table(document.pop("options", {}), "options")
+    # Options may wait in the file for a plugin that only TRAINHOOKS_PLUGINS turns on.
+    return {
+        **document,
+        "params": _table(document.get("params", {}), "params"),
+        "plugins": names,
+        "options": {name: _table(table, f"options.{name}") for name, table in options.items()},
+    }
+
+
+def _table(value: object, key: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ConfigError(f"{key!r} must be a table: write [{key}] above its keys")
+    return value
+
+
+def _parse(path: str | os.PathLike[str]) -> dict[str, Any]:
+    import tomllib
+
+    try:
+        with open(path, "rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot be read ({error.strerror}): check the path") from error
+    if len(raw) > MAX_BYTES:
+        raise ConfigError("it is larger than 1 MiB, the limit for a config file: check the path")
+    text = _decode(raw).replace("\r\n", "\n").replace("\r", "\n")
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"it is not valid TOML: {error}") from None
+    except RecursionError:
+        raise ConfigError("it is nested too deeply: flatten it") from None
+
+
+def _decode(raw: bytes) -> str:
+    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return raw.decode("utf-16" if utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"line {line} is not UTF-8: save the file as UTF-8") from None

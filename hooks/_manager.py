@@ -1,0 +1,194 @@
+"""`Hooks`: a set of active plugins."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
+
+from . import _config, _state
+from ._discovery import Installed
+from ._dispatch import PluginStats
+from ._errors import ConfigError, suggest
+from ._logging import get_logger
+from ._loop import Loop
+from ._metrics import MetricConverter, ReadOnly
+from ._params import flatten_params
+from ._registry import register
+from .specs import Kind
+
+log = get_logger("trainhooks")
+
+
+class Hooks:
+    """A set of active plugins, to hand to an adapter or to drive with `loop()`.
+
+    Args:
+        plugins: Instances and entry-point names, called in this order.
+        params: Hyperparameters for `on_params`: a mapping, an argparse Namespace or a dataclass.
+        log_every: Deliver batch metrics every Nth iteration.
+        strict: Let every plugin's errors through, as if all were `critical`.
+        sync_every: With several ranks, agree on a stop or a failure every Nth iteration.
+    """
+
+    def __init__(
+        self,
+        plugins: Iterable[object] = (),
+        *,
+        params: object = None,
+        log_every: int = 1,
+        strict: bool = False,
+        sync_every: int = 20,
+    ) -> None:
+        for option, value in (("log_every", log_every), ("sync_every", sync_every)):
+            if type(value) is not int or value < 1:
+                raise ConfigError(f"{option!r} must be a whole number of 1 or more, not {value!r}")
+        if not isinstance(strict, bool):
+            raise ConfigError(f"'strict' must be true or false, not {strict!r}")
+        self._log_every = log_every
+        self._sync_every = sync_every
+        self._strict = strict
+        self._params = flatten_params({} if params is None else params)
+        self._plugins = _activate(plugins)
+        self._manager = register(self._plugins)
+        self._convert = MetricConverter()
+        self._progress = _state.Progress()
+        self._restored = False
+        self._stats: dict[str, PluginStats] = {}
+        self._running: Loop | None = None
+
+    @classmethod
+    def from_toml(cls, path: str | os.PathLike[str]) -> Self:
+        """Read the arguments and each plugin's options from a file of their own, or from `[tool.trainhooks]`."""
+        try:
+            settings = _config.read_config(path)
+            return cls(_Configured(settings.pop("plugins"), settings.pop("options")), **settings)
+        except ConfigError as error:
+            raise ConfigError(f"{os.fspath(path)}: {error}") from error.__cause__
+
+    def plugin(self, name: str) -> Any:
+        """The active plugin with this entry-point name or, if it has none, this class name."""
+        if name not in self._plugins:
+            raise ConfigError(f"no active plugin is named {name!r}. {suggest(name, self._plugins)}")
+        return self._plugins[name]
+
+    def loop(
+        self,
+        kind: Kind = "fit",
+        *,
+        framework: str = "loop",
+        native: object = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        catch_up: Callable[[], None] | None = None,
+    ) -> Loop:
+        """A new run, to use in a `with` statement. The keyword arguments are for adapters: see `Loop`."""
+        return Loop(self, kind, framework, native, rank, world_size, catch_up)
+
+    def read_dataset(
+        self,
+        source: object,
+        *,
+        batch_size: int | None = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        columns: Iterable[str] | None = None,
+        name: str | None = None,
+        **options: Any,
+    ) -> Any:
+        """A stream of `source`, from the first active plugin that reads its kind."""
+        options.update(batch_size=batch_size, shuffle=shuffle, seed=seed, columns=columns, name=name)
+        stream = self._manager.hook.read_dataset(source=source, options=ReadOnly(options))
+        if stream is None:
+            readers = [reader.plugin_name for reader in self._manager.hook.read_dataset.get_hookimpls()]
+            fix = f"Asked: {', '.join(readers)}." if readers else 'Add one, as in Hooks(["huggingface"]).'
+            raise ConfigError(f"no active plugin reads a source of type {type(source).__name__}. {fix}")
+        return stream
+
+    def stats(self) -> dict[str, PluginStats]:
+        """Each plugin's calls, failures and time on this rank, in the current run or else the last."""
+        return self._running.run.stats() if self._running else dict(self._stats)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The counters and every plugin's state, as plain data for a checkpoint."""
+        if self._running:
+            self._running._catch_up()
+        states = {}
+        for name, plugin in self._plugins.items():
+            if hasattr(plugin, "state_dict"):
+                try:
+                    states[name] = _state.plain_copy(plugin.state_dict(), f"the state of plugin {name!r}")
+                except Exception as error:
+                    # The model's checkpoint is worth more than one plugin's part of it.
+                    if self._strict or getattr(plugin, "critical", False):
+                        raise
+                    log.error("plugin state left out of the checkpoint", plugin=name, exc_info=error)
+        return _state.pack(self._progress, states)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what `state_dict` returned, before a run. It may come from another set of plugins."""
+        progress, states = _state.unpack(state)
+        for name, saved in states.items():
+            if hasattr(self._plugins.get(name), "load_state_dict"):
+                self._plugins[name].load_state_dict(saved)
+            else:
+                log.warning("saved state ignored: its plugin is not active", plugin=name)
+        # A rollback in mid-run restores the plugins, but a run's counters never go back.
+        if not self._running:
+            self._progress, self._restored = progress, True
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_manager": None, "_running": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._manager = register(self._plugins)
+
+    def __repr__(self) -> str:
+        return f"Hooks({list(self._plugins)})"
+
+
+class _Configured(list[object]):
+    """Plugin names, with the options that a config file holds for them."""
+
+    def __init__(self, names: list[str], options: dict[str, dict[str, Any]]) -> None:
+        super().__init__(names)
+        self.options = options
+
+
+def _activate(plugins: Iterable[object]) -> dict[str, Any]:
+    if isinstance(plugins, str | Mapping) or not isinstance(plugins, Iterable):
+        raise ConfigError('plugins must be a list of instances and names, as in Hooks(["gc"])')
+    options = plugins.options if isinstance(plugins, _Configured) else {}
+    listed = list(plugins)
+    added = _config.names_from_environment("TRAINHOOKS_PLUGINS")
+    disabled = _config.names_from_environment("TRAINHOOKS_DISABLE")
+    if not (listed or added or options):
+        return {}
+    installed = Installed()
+    for name in options:
+        if name not in installed.claims and name not in listed:
+            raise ConfigError(
+                f"[options.{name}] names no installed plugin. {suggest(name, installed.claims)}"
+            )
+    names = [item if isinstance(item, str) else _name_of(item, installed) for item in listed]
+    added = [name for name in dict.fromkeys(added) if name not in names]
+    for name in disabled:
+        if name not in installed.claims and name not in names + added:
+            log.warning("TRAINHOOKS_DISABLE names no plugin", name=name, hint=suggest(name, names + added))
+    active: dict[str, Any] = {}
+    for name, item in zip(names + added, [*listed, *added], strict=True):
+        if name in disabled:
+            continue
+        if name in active and (isinstance(item, str) or any(item is other for other in active.values())):
+            raise ConfigError(f"plugin {name!r} is listed twice: remove one")
+        key, copies = name, 1
+        while key in active:
+            copies += 1
+            key = f"{name}-{copies}"
+        active[key] = installed.build(name, options.get(name, {})) if isinstance(item, str) else item
+    return active
+
+
+def _name_of(plugin: object, installed: Installed) -> str:
+    return plugin.__name__ if isinstance(plugin, type) else installed.name_of(plugin)

@@ -1,0 +1,90 @@
+"""The hooks that a plugin may implement. An implementation names only the arguments it needs.
+
+Events follow one grammar under every framework:
+
+    run   := run_start (epoch | note)* run_end
+    epoch := epoch_start (iteration_end | note)* epoch_end    a failure or interrupt omits epoch_end
+    note  := params | metrics | checkpoint
+
+`iteration` counts completed training batches from 1, across epochs and resumes. `epoch` counts from 1.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal
+
+import pluggy
+
+if TYPE_CHECKING:
+    from ._run import Run
+
+__all__ = ["Kind", "Scope", "Status", "hookimpl"]
+
+Kind = Literal["fit", "validate", "test"]
+Scope = Literal["batch", "summary"]
+Status = Literal["completed", "stopped", "interrupted", "failed"]
+
+hookimpl = pluggy.HookimplMarker("trainhooks")
+_hookspec = pluggy.HookspecMarker("trainhooks")
+
+
+@_hookspec
+def on_run_start(run: Run) -> None:
+    """Once per `fit()`, `test()`, `engine.run()` or `hooks.loop()`, after saved state is restored.
+
+    Open resources here. An error raised here fails the run.
+    """
+
+
+@_hookspec
+def on_params(run: Run, params: Mapping[str, Any]) -> None:
+    """After the start, if there are any params, and again on each `log_params`.
+
+    `params` is flat, read-only, plain data. Nested names are joined with `/` and secrets are masked.
+    """
+
+
+@_hookspec
+def on_epoch_start(run: Run, epoch: int) -> None:
+    """Before a training epoch, also one entered halfway on resume."""
+
+
+@_hookspec
+def on_metrics(
+    run: Run, metrics: Mapping[str, float], stage: str, scope: Scope, iteration: int, epoch: int
+) -> None:
+    """With fresh values only, as a read-only mapping.
+
+    `stage` is `train`, `val`, `test`, an evaluator's name, or `system` for what plugins measure.
+    `scope` is `batch` for one training batch's values, which come before its `on_iteration_end`,
+    and `summary` for all others.
+    """
+
+
+@_hookspec
+def on_iteration_end(run: Run, iteration: int, epoch: int) -> None:
+    """After each training batch."""
+
+
+@_hookspec
+def on_epoch_end(run: Run, epoch: int, iteration: int) -> None:
+    """After the epoch's validation and all its metrics; also for an epoch cut short by a stop or a limit."""
+
+
+@_hookspec
+def on_checkpoint(run: Run, path: str, iteration: int, epoch: int) -> None:
+    """Once the checkpoint at `path` exists."""
+
+
+@_hookspec
+def on_run_end(run: Run, status: Status, error: BaseException | None) -> None:
+    """Exactly once for every started plugin. Close resources here."""
+
+
+@_hookspec(firstresult=True)
+def read_dataset(source: Any, options: Mapping[str, Any]) -> Any:
+    """Return a stream for `source`, or `None` if it is not this plugin's kind. The first stream wins.
+
+    This is a request, not an event: it comes on every rank, and also outside a run.
+    """
