@@ -13,10 +13,6 @@ MAX_BYTES = 1 << 20
 _SETTINGS = ("version", "plugins", "options", "params", "log_every", "sync_every", "strict")
 
 
-def names_from_environment(variable: str) -> list[str]:
-    return [name.strip() for name in os.environ.get(variable, "").split(",") if name.strip()]
-
-
 def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The arguments of `Hooks` that a TOML file gives."""
     document = _parse(path)

@@ -17,7 +17,7 @@ GROUP = "trainhooks.plugins"
 
 
 def require_extra(extra: str, *modules: str, package: str = "trainhooks") -> None:
-    """Raise a `ConfigError` that names the install command, unless all `modules` are there. Imports nothing."""
+    """Raise a `ConfigError` with the install command, unless all `modules` are there. Imports nothing."""
     from importlib.util import find_spec
 
     missing = [module for module in modules if module not in sys.modules and find_spec(module) is None]

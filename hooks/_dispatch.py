@@ -61,9 +61,10 @@ class Failures:
     def record(self, account: _Account, hook: str, error: BaseException) -> None:
         account.failures += 1
         account.last_error = redact(f"{hook}: {describe(error)}")
-        if self.fatal is None and (account.critical or not isinstance(error, Exception)):
-            error.add_note(f"Raised by the trainhooks plugin {account.name!r} in {hook}.")
-            self.fatal = error
+        if account.critical or not isinstance(error, Exception):
+            if self.fatal is None:  # the summary counts any that follow
+                error.add_note(f"Raised by the trainhooks plugin {account.name!r} in {hook}.")
+                self.fatal = error
             return
         count = self._counts[account.name, hook] = self._counts.get((account.name, hook), 0) + 1
         if count == 1:
@@ -75,6 +76,10 @@ class Failures:
         fatal, self.fatal = self.fatal, None
         return fatal
 
+    def raise_fatal(self) -> None:
+        if self.fatal is not None:
+            raise self.take()  # type: ignore[misc]
+
 
 class Channel:
     """One event's implementations. `send` takes all of the hook's arguments, by position."""
@@ -83,7 +88,7 @@ class Channel:
         self.hook = hook
         self.targets = targets
         self._failures = failures
-        self._events = 0
+        self.reached = self._events = 0
         self._last_timed = 0.0
         self._stride = 1
         self._wraps = any(target.is_wrapper for target in targets)
@@ -123,16 +128,18 @@ class Channel:
         def attempt(index: int, step: Callable[..., Any], *values: Any) -> Any:
             start = perf_counter()
             try:
-                return step(*values)
+                try:
+                    return step(*values)
+                finally:
+                    self.targets[index].account.seconds += (perf_counter() - start) * weight
             except BaseException as error:
                 if on_error is None and not isinstance(error, Exception):
                     raise
                 (on_error or self._failed)(index, error)
                 return None
-            finally:
-                self.targets[index].account.seconds += (perf_counter() - start) * weight
 
         for index, target in enumerate(self.targets):
+            self.reached = index
             values = [arguments[position] for position in target.positions]
             if target.is_wrapper:
                 if wrapper := attempt(index, _enter_wrapper, target.function(*values)):
@@ -219,17 +226,15 @@ class Dispatcher:
 
         def abandon(index: int, error: BaseException) -> None:
             failed = channel.targets[index]
-            unstarted = channel.targets[index : index + 1 if failed.is_wrapper and entered else None]
-            self.silence({target.account.name for target in unstarted})
+            self.silence(
+                {target.account.name for target in (failed, *channel.targets[channel.reached + 1 :])}
+            )
             failed.account.failures += 1
             failed.account.last_error = redact(f"on_run_start: {describe(error)}")
             raise error
 
-        # A wrapper may fail on its way out, when every other plugin has started.
-        entered: list[bool] = []
-        marker = _Target(lambda: entered.append(True), (), False, _Account("", False))
         channel._events = 1
-        Channel(channel.hook, [*channel.targets, marker], self.failures).deliver((run,), on_error=abandon)
+        channel.deliver((run,), on_error=abandon)
 
     def end(self, run: object, status: str, error: BaseException | None) -> None:
         """Deliver `on_run_end` to every started plugin, even if Ctrl-C lands in one of them."""

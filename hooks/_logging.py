@@ -13,14 +13,14 @@ if TYPE_CHECKING:
 
 
 def get_logger(name: str) -> BoundLogger:
-    """A structlog logger that writes `event key=value` lines, secrets masked, below the `trainhooks` logger."""
+    """A structlog logger below the `trainhooks` logger: `event key=value` lines, with secrets masked."""
     if name.partition(".")[0] != "trainhooks":
         name = f"trainhooks.{name}"
     return cast("BoundLogger", _LazyLogger(name))
 
 
 class _LazyLogger:
-    """Importing structlog takes several times as long as the rest of the core, so it waits for a first line."""
+    """structlog takes several times as long to import as the whole core, so it waits for a first line."""
 
     def __init__(self, name: str) -> None:
         self._name = name

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 from . import _config, _state
-from ._discovery import Installed
 from ._dispatch import PluginStats
 from ._errors import ConfigError, suggest
 from ._logging import get_logger
@@ -15,6 +14,7 @@ from ._loop import Loop
 from ._metrics import MetricConverter, ReadOnly
 from ._params import flatten_params
 from ._registry import register
+from ._selection import Configured, activate
 from .specs import Kind
 
 log = get_logger("trainhooks")
@@ -49,7 +49,7 @@ class Hooks:
         self._sync_every = sync_every
         self._strict = strict
         self._params = flatten_params({} if params is None else params)
-        self._plugins = _activate(plugins)
+        self._plugins = activate(plugins)
         self._manager = register(self._plugins)
         self._convert = MetricConverter()
         self._progress = _state.Progress()
@@ -59,10 +59,10 @@ class Hooks:
 
     @classmethod
     def from_toml(cls, path: str | os.PathLike[str]) -> Self:
-        """Read the arguments and each plugin's options from a file of their own, or from `[tool.trainhooks]`."""
+        """Read the arguments and each plugin's options from their own file, or `[tool.trainhooks]`."""
         try:
             settings = _config.read_config(path)
-            return cls(_Configured(settings.pop("plugins"), settings.pop("options")), **settings)
+            return cls(Configured(settings.pop("plugins"), settings.pop("options")), **settings)
         except ConfigError as error:
             raise ConfigError(f"{os.fspath(path)}: {error}") from error.__cause__
 
@@ -146,49 +146,3 @@ class Hooks:
 
     def __repr__(self) -> str:
         return f"Hooks({list(self._plugins)})"
-
-
-class _Configured(list[object]):
-    """Plugin names, with the options that a config file holds for them."""
-
-    def __init__(self, names: list[str], options: dict[str, dict[str, Any]]) -> None:
-        super().__init__(names)
-        self.options = options
-
-
-def _activate(plugins: Iterable[object]) -> dict[str, Any]:
-    if isinstance(plugins, str | Mapping) or not isinstance(plugins, Iterable):
-        raise ConfigError('plugins must be a list of instances and names, as in Hooks(["gc"])')
-    options = plugins.options if isinstance(plugins, _Configured) else {}
-    listed = list(plugins)
-    added = _config.names_from_environment("TRAINHOOKS_PLUGINS")
-    disabled = _config.names_from_environment("TRAINHOOKS_DISABLE")
-    if not (listed or added or options):
-        return {}
-    installed = Installed()
-    for name in options:
-        if name not in installed.claims and name not in listed:
-            raise ConfigError(
-                f"[options.{name}] names no installed plugin. {suggest(name, installed.claims)}"
-            )
-    names = [item if isinstance(item, str) else _name_of(item, installed) for item in listed]
-    added = [name for name in dict.fromkeys(added) if name not in names]
-    for name in disabled:
-        if name not in installed.claims and name not in names + added:
-            log.warning("TRAINHOOKS_DISABLE names no plugin", name=name, hint=suggest(name, names + added))
-    active: dict[str, Any] = {}
-    for name, item in zip(names + added, [*listed, *added], strict=True):
-        if name in disabled:
-            continue
-        if name in active and (isinstance(item, str) or any(item is other for other in active.values())):
-            raise ConfigError(f"plugin {name!r} is listed twice: remove one")
-        key, copies = name, 1
-        while key in active:
-            copies += 1
-            key = f"{name}-{copies}"
-        active[key] = installed.build(name, options.get(name, {})) if isinstance(item, str) else item
-    return active
-
-
-def _name_of(plugin: object, installed: Installed) -> str:
-    return plugin.__name__ if isinstance(plugin, type) else installed.name_of(plugin)

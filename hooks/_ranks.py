@@ -6,6 +6,10 @@ import os
 import sys
 from typing import Any, TypeVar
 
+from ._dispatch import Failures
+from ._errors import PluginError, describe
+from ._secrets import redact
+
 T = TypeVar("T")
 
 
@@ -29,7 +33,7 @@ def can_exchange(world_size: int) -> bool:
 
 
 def exchange(news: T | None) -> dict[int, T]:
-    """Every rank's news, by rank. When there is none, which is nearly always, it costs one tiny all-reduce."""
+    """Every rank's news, by rank. When there is none, as nearly always, it costs one tiny all-reduce."""
     torch, distributed = sys.modules["torch"], _process_group()
     if distributed is None:  # the user has already torn the group down
         return {} if news is None else {0: news}
@@ -42,3 +46,14 @@ def exchange(news: T | None) -> dict[int, T]:
     everyone: list[T | None] = [None] * distributed.get_world_size()
     distributed.all_gather_object(everyone, news)
     return {rank: item for rank, item in enumerate(everyone) if item is not None}
+
+
+def agree(failures: Failures, stop_reason: str | None) -> str | None:
+    """Raise on every rank if a plugin failed on any. Otherwise return the lowest rank's reason to stop."""
+    failure = None if failures.fatal is None else redact(describe(failures.fatal))
+    news = exchange(None if failure is None and stop_reason is None else (failure, stop_reason))
+    failures.raise_fatal()
+    for rank, (failure, _) in news.items():
+        if failure is not None:
+            raise PluginError(f"a plugin failed on rank {rank}: {failure}")
+    return news[min(news)][1] if news else None

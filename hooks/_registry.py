@@ -43,7 +43,7 @@ def hooks_of(name: str, plugin: object, manager: pluggy.PluginManager) -> list[s
     found = []
     for attribute in dir(plugin):
         marks = manager.parse_hookimpl_opts(plugin, attribute)
-        hook = (marks or {}).get("specname") or attribute
+        hook = (marks and marks.get("specname")) or attribute
         if marks is None:
             slip = _slip_without_mark(plugin, attribute)
         elif hook not in HOOK_ARGUMENTS:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from .specs import Kind
 
 if TYPE_CHECKING:
+    from ._courier import Courier
     from ._dispatch import PluginStats
-    from ._loop import Loop
 
 
 class Run:
@@ -39,7 +39,7 @@ class Run:
         self._iteration = 0
         self._epoch = 0
         # Weak, so that a plugin which keeps the run does not keep the trainer and its model.
-        self._loop: Callable[[], Loop | None] = _nothing
+        self._courier: Callable[[], Courier | None] = _nothing
         self._native: Callable[[], Any] = _nothing
 
     @property
@@ -59,33 +59,33 @@ class Run:
 
     def log_metrics(self, metrics: Mapping[str, Any], stage: str = "system") -> None:
         """Send summary metrics to all plugins, once the current event has reached them. Thread-safe."""
-        if loop := self._loop():
-            loop._post_metrics(metrics, stage)
+        if courier := self._courier():
+            courier.post_metrics(metrics, stage)
 
     def log_params(self, params: object) -> None:
         """Send params to all plugins, once the current event has reached them. Thread-safe."""
-        if loop := self._loop():
-            loop.log_params(params)
+        if courier := self._courier():
+            courier.post_params(params)
 
     def stop(self, reason: str = "stop requested") -> None:
         """End training cleanly. The first reason stands. Safe in a thread or a signal handler."""
-        if self._loop() and self.stop_reason is None:
+        if self._courier() and self.stop_reason is None:
             self.stop_reason = str(reason)
 
     def stats(self) -> dict[str, PluginStats]:
         """Each plugin's calls, failures and time in this run so far; empty in a replay."""
-        loop = self._loop()
-        return loop._dispatcher.stats() if loop else {}
+        courier = self._courier()
+        return courier.dispatcher.stats() if courier else {}
 
-    def _bind(self, loop: Loop, native: object) -> None:
-        self._loop = weakref.ref(loop)
+    def _bind(self, courier: Courier, native: object) -> None:
+        self._courier = weakref.ref(courier)
         try:
             self._native = weakref.ref(native)
         except TypeError:
             self._native = lambda: native
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_loop": _nothing, "_native": _nothing}
+        return {**vars(self), "_courier": _nothing, "_native": _nothing}
 
     def __repr__(self) -> str:
         return f"<Run {self.id} kind={self.kind} framework={self.framework} rank={self.rank}>"
