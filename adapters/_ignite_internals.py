@@ -1,0 +1,93 @@
+"""What the Ignite adapter needs and Ignite has no public way to tell. Tests pin each of these."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections import OrderedDict
+from collections.abc import Mapping
+from types import FrameType
+from typing import Any
+
+from ignite.handlers import Checkpoint
+
+
+class _RecordingMetrics(dict[str, Any]):
+    """Stands in for `state.metrics` during a run. Ignite never clears it, so only a write shows freshness."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        super().__init__(values)
+        self.written: dict[str, Any] = {}
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        super().__setitem__(name, value)
+        self.written[name] = value
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
+    def __ior__(self, other: Any) -> _RecordingMetrics:  # type: ignore[misc,override]
+        self.update(other)
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The one mapping class that `torch.load(weights_only=True)` will call.
+        return OrderedDict, (), None, None, iter(self.items())
+
+
+class FreshMetrics:
+    """The values written to an engine's `state.metrics` since they were last taken."""
+
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+        self._watch()
+
+    def _watch(self) -> None:
+        self._original = self._engine.state.metrics
+        self._recording = self._engine.state.metrics = _RecordingMetrics(self._original)
+
+    def take(self) -> dict[str, Any]:
+        recording = self._recording
+        if self._engine.state.metrics is not recording:  # the user assigned a new dict
+            self._watch()
+            return {
+                name: value for name, value in self._original.items() if name not in self._copies(recording)
+            }
+        if not recording.written:
+            return {}
+        fresh, recording.written = recording.written, {}
+        # A metric that gives a mapping is stored twice: whole, and key by key.
+        return {
+            name: value
+            for name, value in fresh.items()
+            if not (isinstance(value, Mapping) and value.keys() <= fresh.keys())
+        }
+
+    def _copies(self, old: _RecordingMetrics) -> set[str]:
+        """Names that `{**state.metrics, ...}` only carried over."""
+        return {name for name, value in old.items() if self._original.get(name) is value} - old.written.keys()
+
+    def close(self) -> None:
+        state = self._engine.state
+        if state.metrics is self._recording:
+            self._original.clear()
+            self._original.update(self._recording)
+            state.metrics = self._original
+
+
+def path_being_saved() -> str | None:
+    """Inside a SAVED_CHECKPOINT handler, the file just written, if it went to a disk.
+
+    The event carries no path, and `last_checkpoint` is the best file, not the newest.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not Checkpoint.__call__.__code__:
+        frame = frame.f_back
+    if frame is None:
+        return None
+    saver = frame.f_locals["self"].save_handler
+    if not hasattr(saver, "dirname"):
+        return None
+    fixed_name = getattr(saver, "filename", None)  # MONAI's saver may have one
+    return os.path.join(str(saver.dirname), str(fixed_name or frame.f_locals["filename"]))

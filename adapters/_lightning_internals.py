@@ -1,0 +1,124 @@
+"""What the Lightning adapter needs and no callback hook offers. Tests pin each of these."""
+
+from __future__ import annotations
+
+import functools
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+
+class Listener(Protocol):
+    """Each method gets Lightning's own method first, and must call it."""
+
+    def run_stage(self, original: Callable[[], Any]) -> Any:
+        """The whole loop. A `ddp_spawn` worker calls no `on_exception`."""
+
+    def start_epoch(self, original: Callable[[], None]) -> None:
+        """A resumed epoch has no `on_train_epoch_start`."""
+
+    def training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Callbacks see the loss only after it was divided for accumulation."""
+
+    def end_batch(self, original: Callable[[], None]) -> None:
+        """After the module's `on_train_batch_end`, which runs later than any callback's."""
+
+    def end_epoch(self, original: Callable[[], None]) -> None:
+        """After the module's `on_train_epoch_end` and the checkpoint, before the values are reset."""
+
+    def save_checkpoint(
+        self, original: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        """`on_save_checkpoint` comes before the file exists, and without its path."""
+
+
+def intercept(trainer: Any, listener: Listener) -> Callable[[], None]:
+    """Route six of one trainer's methods through `listener`. Returns the function that undoes it."""
+    routes: list[tuple[Any, str, Callable[..., Any]]] = [
+        (trainer, "_run_stage", listener.run_stage),
+        (trainer.fit_loop, "on_advance_start", listener.start_epoch),
+        (trainer.strategy, "training_step", listener.training_step),
+        (trainer._logger_connector, "update_train_step_metrics", listener.end_batch),
+        (trainer._logger_connector, "update_train_epoch_metrics", listener.end_epoch),
+        (trainer, "save_checkpoint", listener.save_checkpoint),
+    ]
+    earlier = [(owner, name, vars(owner).get(name)) for owner, name, _ in routes]
+    for owner, name, route in routes:
+        setattr(owner, name, functools.partial(route, getattr(owner, name)))
+    return functools.partial(_restore, earlier)
+
+
+def _restore(earlier: list[tuple[Any, str, Any]]) -> None:
+    for owner, name, value in earlier:
+        if value is None:
+            vars(owner).pop(name, None)
+        else:
+            setattr(owner, name, value)
+
+
+def batch_progress(trainer: Any) -> Any:
+    """Its `processed` counts batches over all epochs. `global_step` counts the steps of every optimizer."""
+    return trainer.fit_loop.epoch_loop.batch_progress.total
+
+
+def resumed_at_epoch_end(trainer: Any) -> bool:
+    """Whether Lightning is about to close, once more, the epoch at whose end it saved."""
+    return bool(trainer.fit_loop.restarted_on_epoch_end)
+
+
+def lift_minimums(trainer: Any) -> Callable[[], None]:
+    """`min_epochs` and `min_steps` would put a stop off. Returns the function that puts them back."""
+    fit_loop = trainer.fit_loop
+    earlier = fit_loop.min_epochs, fit_loop.epoch_loop.min_steps
+    fit_loop.min_epochs, fit_loop.epoch_loop.min_steps = 0, None
+
+    def restore() -> None:
+        fit_loop.min_epochs, fit_loop.epoch_loop.min_steps = earlier
+
+    return restore
+
+
+def hyperparameters(trainer: Any) -> dict[str, Any]:
+    """Those of the data module and the module, unless saved with `logger=False`."""
+    owners = [trainer.datamodule, trainer.lightning_module]
+    logged = [owner.hparams for owner in owners if getattr(owner, "_log_hyperparams", False)]
+    return {name: value for hparams in logged for name, value in hparams.items()}
+
+
+def is_tuner_exit(error: BaseException) -> bool:
+    return type(error).__name__ == "_TunerExitException"
+
+
+def is_tuner_checkpoint(path: Any) -> bool:
+    return os.path.basename(str(path)).startswith((".lr_find_", ".scale_batch_size_"))
+
+
+class LoggedValues:
+    """What `self.log` was given, each value once.
+
+    `callback_metrics` will not do: it repeats old values, and reading it can start a collective.
+    """
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._taken: dict[tuple[str, bool], weakref.ref[Any]] = {}
+
+    def of_training(self, *, on_step: bool) -> dict[str, Any]:
+        return self._take(self._trainer.fit_loop.epoch_loop._results, on_step)
+
+    def of_evaluation(self, *, on_step: bool) -> dict[str, Any]:
+        return self._take(self._trainer._results, on_step)
+
+    def _take(self, results: Any, on_step: bool) -> dict[str, Any]:
+        fresh = {}
+        for key, result in results.items():
+            meta = result.meta
+            if result.has_reset or not (meta.on_step if on_step else meta.on_epoch):
+                continue
+            value = result._forward_cache if on_step else result._computed
+            taken = self._taken.get((key, on_step))
+            if hasattr(value, "numel") and (taken is None or taken() is not value):
+                self._taken[key, on_step] = weakref.ref(value)
+                fresh[results._forked_name(result, on_step)[1]] = value
+        return fresh
