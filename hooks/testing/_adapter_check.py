@@ -1,0 +1,156 @@
+"""Holds an adapter's events against those of a plain loop doing the same work."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from itertools import zip_longest
+
+from .._manager import Hooks
+from .._run import Run
+from .._selection import Exactly
+from ..specs import hookimpl
+from ._recorder import Event, Recorder
+from ._report import Finding, run_scenarios
+
+
+class Job:
+    """The work that `check_adapter` asks for: `epochs` passes over `batches`, validating after each."""
+
+    def __init__(self) -> None:
+        self.epochs = 2
+        self.batches = [0, 1, 2]
+        self._steps = 0
+        self._errors: dict[str, BaseException] = {}
+
+    def step(self, batch: int) -> float:
+        """Call this once in each training step, and let its result be the loss. It may raise."""
+        if self._steps == 4 and "step" in self._errors:
+            raise self._errors["step"]
+        self._steps += 1
+        return 8.0 - self._steps
+
+    def validate(self) -> dict[str, float]:
+        """Call this once after each epoch, and report its result at stage `val`. It may raise."""
+        if "validate" in self._errors:
+            raise self._errors["validate"]
+        return {"accuracy": self._steps / 8}
+
+
+Train = Callable[[Hooks, Job], object]
+
+
+def check_adapter(train: Train) -> None:
+    """Raise `AssertionError`, in plain words, if an adapter's events differ from a plain loop's.
+
+    `train(hooks, job)` must build a trainer for the `Job`, attach the adapter with `hooks`, and train.
+    """
+    compare = functools.partial(functools.partial, _compare, train)
+    run_scenarios(
+        "The adapter",
+        {
+            "a normal run": compare(),
+            "a run with log_every=2": compare(log_every=2),
+            "a second run with the same hooks": compare(runs=2),
+            "a stop from on_run_start": compare(stop_at=("run_start", 0)),
+            "a stop from on_epoch_start": compare(stop_at=("epoch_start", 3)),
+            "a stop from on_iteration_end": compare(stop_at=("iteration_end", 4)),
+            "a stop from on_epoch_end": compare(stop_at=("epoch_end", 3)),
+            "a failing step": compare(error=("step", ArithmeticError)),
+            "a failing validation": compare(error=("validate", ArithmeticError)),
+            "Ctrl-C": compare(error=("step", KeyboardInterrupt)),
+        },
+    )
+
+
+class _Stopper:
+    def __init__(self, event: str, iteration: int) -> None:
+        self.moment = event, iteration
+
+    def _reach(self, run: Run, event: str) -> None:
+        if (event, run.iteration) == self.moment:
+            run.stop("asked by the check")
+
+    @hookimpl
+    def on_run_start(self, run: Run) -> None:
+        self._reach(run, "run_start")
+
+    @hookimpl
+    def on_epoch_start(self, run: Run) -> None:
+        self._reach(run, "epoch_start")
+
+    @hookimpl
+    def on_iteration_end(self, run: Run) -> None:
+        self._reach(run, "iteration_end")
+
+    @hookimpl
+    def on_epoch_end(self, run: Run) -> None:
+        self._reach(run, "epoch_end")
+
+
+def _plain_loop(hooks: Hooks, job: Job) -> None:
+    with hooks.loop() as loop:
+        for _ in loop.epochs(job.epochs):
+            for batch in loop.iterations(job.batches):
+                loop.log_metrics({"loss": job.step(batch)})
+            if not loop.should_stop():
+                loop.log_metrics(job.validate(), stage="val")
+
+
+def _compare(
+    train: Train,
+    *,
+    log_every: int = 1,
+    runs: int = 1,
+    stop_at: tuple[str, int] = ("", 0),
+    error: tuple[str, type[BaseException]] | None = None,
+) -> None:
+    def observe(trainer: Train) -> list[str]:
+        recorder = Recorder()
+        hooks = Hooks(Exactly([_Stopper(*stop_at), recorder]), log_every=log_every)
+        for _ in range(runs):
+            job = Job()
+            if error:
+                job._errors[error[0]] = error[1]("raised by the check")
+            _train_once(trainer, hooks, job)
+        try:
+            recorder.check()
+        except AssertionError as fault:
+            raise Finding(str(fault)) from None
+        # Frameworks differ on whether they validate an epoch that a stop cut short.
+        lines = [_essence(event, skip_validation=bool(stop_at[0])) for event in recorder.events]
+        return [*filter(None, lines), f"{job._steps} training steps ran"]
+
+    for expected, found in zip_longest(observe(_plain_loop), observe(train), fillvalue="nothing"):
+        if expected != found:
+            raise Finding(f"expected `{expected}`, but got `{found}`")
+
+
+def _train_once(train: Train, hooks: Hooks, job: Job) -> None:
+    planted = next(iter(job._errors.values()), None)
+    try:
+        train(hooks, job)
+    except BaseException as arrived:
+        # Lightning answers Ctrl-C with an exit of its own.
+        if arrived is not planted and not (
+            isinstance(arrived, SystemExit) and arrived.__context__ is planted
+        ):
+            raise
+    else:
+        if planted is not None:
+            raise Finding(f"the job's {type(planted).__name__} was swallowed; it must reach the caller")
+
+
+def _essence(event: Event, *, skip_validation: bool) -> str | None:
+    """An event without what a framework may add of its own: params, checkpoints and more metrics."""
+    if event.name in ("params", "checkpoint"):
+        return None
+    if event.name != "metrics":
+        return str(event)
+    validating = event.details["stage"] != "train"
+    name, metrics = "accuracy" if validating else "loss", event.details["metrics"]
+    if name not in metrics or (validating and skip_validation):
+        return None
+    return str(
+        Event("metrics", event.iteration, event.epoch, {**event.details, "metrics": {name: metrics[name]}})
+    )

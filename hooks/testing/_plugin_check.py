@@ -1,0 +1,156 @@
+"""Puts a plugin through what real training will do to it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import pickle
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from .._errors import ConfigError, describe
+from .._loop import Loop
+from .._manager import Hooks
+from .._selection import Exactly
+from ._report import Finding, run_scenarios
+
+_PARAMS = {"lr": 0.1, "model": {"name": "tiny", "widths": [4, 2]}, "warm_start": None}
+_THREAD_GRACE_SECONDS = 2.0
+
+
+def check_plugin(factory: Callable[[], object]) -> None:
+    """Raise `AssertionError`, in plain words, if the plugins that `factory()` makes break the contract.
+
+    The runs log `loss` for each batch, and `loss` and `accuracy` at stage `val` for each epoch.
+    """
+    if not callable(factory):
+        raise ConfigError("check_plugin takes a class or a function that makes the plugin, not an instance")
+    scenarios = {
+        "a normal run": _normal_run,
+        "a run whose training step fails": _failed_run,
+        "a run that is stopped before any batch": _stopped_run,
+        "a resumed run": _resumed_run,
+        "a second run and a test run": _later_runs,
+        "a run on rank 1": _other_rank,
+        "a run with NaN and infinite metrics": _non_finite_run,
+        "pickling": _pickling,
+    }
+
+    def new() -> Hooks:
+        return Hooks(Exactly([factory()]), params=_PARAMS, strict=True)
+
+    name = getattr(factory, "__name__", "<lambda>")
+    subject = "The plugin" if name == "<lambda>" else name
+    run_scenarios(subject, {title: functools.partial(scenario, new) for title, scenario in scenarios.items()})
+
+
+class _StepFailed(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def _running(hooks: Hooks, *args: Any, **kwargs: Any) -> Iterator[Loop]:
+    with contextlib.suppress(_StepFailed), hooks.loop(*args, **kwargs) as loop:
+        yield loop
+    for stats in hooks.stats().values():
+        if stats.failures:
+            raise Finding(f"it raised in {stats.last_error}")
+
+
+def _train(loop: Loop, epochs: int = 2, loss: float = 1.0) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        for epoch in loop.epochs(epochs):
+            for _ in loop.iterations(range(3)):
+                loop.log_metrics({"loss": loss / (loop.run.iteration + 1)})
+            loop.log_metrics({"loss": loss / epoch, "accuracy": 1 - 0.5 / epoch}, stage="val")
+            checkpoint = Path(folder, f"epoch-{epoch}.pt")
+            checkpoint.write_bytes(b"weights")
+            loop.log_checkpoint(checkpoint)
+
+
+def _normal_run(new: Callable[[], Hooks]) -> None:
+    before = set(threading.enumerate())
+    hooks = new()
+    if started := set(threading.enumerate()) - before:
+        raise Finding(f"its constructor started the thread {started.pop().name!r}; do that in on_run_start")
+    with _running(hooks) as loop:
+        _train(loop)
+    deadline = time.monotonic() + _THREAD_GRACE_SECONDS
+    for thread in set(threading.enumerate()) - before:
+        thread.join(max(deadline - time.monotonic(), 0))
+        if thread.is_alive():
+            raise Finding(f"it left the thread {thread.name!r} running; end it in on_run_end")
+
+
+def _failed_run(new: Callable[[], Hooks]) -> None:
+    with _running(new()) as loop:
+        for _ in loop.iterations(range(3)):
+            raise _StepFailed("out of memory")
+
+
+def _stopped_run(new: Callable[[], Hooks]) -> None:
+    with _running(new()) as loop:
+        loop.run.stop("asked by the check")
+        _train(loop)
+
+
+def _resumed_run(new: Callable[[], Hooks]) -> None:
+    first, second = new(), new()
+    with _running(first) as loop:
+        _train(loop)
+        saved = first.state_dict()
+    second.load_state_dict(saved)
+    restored = second.state_dict()
+    # NaN is not equal to itself, but prints the same.
+    if restored != saved and repr(restored) != repr(saved):
+        raise Finding(
+            f"load_state_dict did not restore what state_dict saved: {saved['plugins']} came back as "
+            f"{restored['plugins']}"
+        )
+    with _running(second) as loop:
+        _train(loop, epochs=3)
+
+
+def _later_runs(new: Callable[[], Hooks]) -> None:
+    hooks = new()
+    for _ in range(2):
+        with _running(hooks) as loop:
+            _train(loop)
+    with _running(hooks, "test") as loop:
+        loop.log_metrics({"f1": 0.5}, stage="test")
+
+
+def _other_rank(new: Callable[[], Hooks]) -> None:
+    hooks = new()
+    with _running(hooks, rank=1, world_size=2) as loop:
+        _train(loop)
+        hooks.state_dict()  # frameworks gather state on every rank, started or not
+
+
+def _non_finite_run(new: Callable[[], Hooks]) -> None:
+    for loss in (math.nan, math.inf):
+        # This is how a guard fails a run on purpose.
+        with contextlib.suppress(FloatingPointError), _running(new()) as loop:
+            _train(loop, loss=loss)
+
+
+def _pickling(new: Callable[[], Hooks]) -> None:
+    hooks = new()
+    for when, fix in (
+        ("before", "open resources in on_run_start"),
+        ("after", "let go of them in on_run_end"),
+    ):
+        try:
+            hooks = pickle.loads(pickle.dumps(hooks))
+        except Exception as error:
+            raise Finding(
+                f"it does not pickle {when} a run ({describe(error)}). Define it at the top of a module, "
+                f"keep files and connections out of it outside a run: {fix}"
+            ) from error
+        with _running(hooks) as loop:
+            _train(loop)

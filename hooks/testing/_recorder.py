@@ -1,0 +1,138 @@
+"""A plugin that keeps every event, and checks their order."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._errors import describe
+from .._run import Run
+from ..specs import hookimpl
+
+
+@dataclass(frozen=True)
+class Event:
+    """One call of a hook. `name` is the hook's without `on_`; `details` holds its other arguments."""
+
+    name: str
+    iteration: int
+    epoch: int
+    details: dict[str, Any] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        words = []
+        for value in self.details.values():
+            if isinstance(value, dict):
+                words += [
+                    f"{key}={item:.6g}" if type(item) is float else f"{key}={item}"
+                    for key, item in value.items()
+                ]
+            elif value is not None:
+                words.append(str(value))
+        return " ".join([f"e{self.epoch} i{self.iteration}", self.name, *words])
+
+
+class Recorder:
+    """Keeps every event in `events`, and each run in `runs`."""
+
+    def __init__(self, *, all_ranks: bool = False) -> None:
+        self.all_ranks = all_ranks
+        self.events: list[Event] = []
+        self.runs: list[Run] = []
+
+    def trace(self) -> list[str]:
+        """One line for each event, like `e1 i2 metrics train batch loss=0.5`, after a `check()`."""
+        self.check()
+        return [str(event) for event in self.events]
+
+    def series(self, name: str, stage: str = "train") -> list[tuple[int, float]]:
+        """One metric's `(iteration, value)` pairs."""
+        found = [
+            event for event in self.events if event.name == "metrics" and event.details["stage"] == stage
+        ]
+        return [(e.iteration, e.details["metrics"][name]) for e in found if name in e.details["metrics"]]
+
+    def check(self) -> None:
+        """Raise `AssertionError` at the first event that breaks the grammar or the counting."""
+        grammar = _Grammar()
+        for index, event in enumerate(self.events):
+            if fault := grammar.fault_in(event):
+                context = "\n  ".join(str(earlier) for earlier in self.events[max(index - 5, 0) : index + 1])
+                raise AssertionError(f"{fault}:\n  {context}")
+        if grammar.in_run:
+            raise AssertionError("the run never ended: on_run_end is missing")
+
+    @hookimpl
+    def on_run_start(self, run: Run) -> None:
+        self.runs.append(run)
+        self.events.append(Event("run_start", run.iteration, run.epoch, {"kind": run.kind}))
+
+    @hookimpl
+    def on_params(self, run: Run, params: Mapping[str, Any]) -> None:
+        self.events.append(Event("params", run.iteration, run.epoch, {"params": dict(params)}))
+
+    @hookimpl
+    def on_epoch_start(self, run: Run, epoch: int) -> None:
+        self.events.append(Event("epoch_start", run.iteration, epoch))
+
+    @hookimpl
+    def on_metrics(
+        self, metrics: Mapping[str, float], stage: str, scope: str, iteration: int, epoch: int
+    ) -> None:
+        details = {"stage": stage, "scope": scope, "metrics": dict(metrics)}
+        self.events.append(Event("metrics", iteration, epoch, details))
+
+    @hookimpl
+    def on_iteration_end(self, iteration: int, epoch: int) -> None:
+        self.events.append(Event("iteration_end", iteration, epoch))
+
+    @hookimpl
+    def on_epoch_end(self, epoch: int, iteration: int) -> None:
+        self.events.append(Event("epoch_end", iteration, epoch))
+
+    @hookimpl
+    def on_checkpoint(self, path: str, iteration: int, epoch: int) -> None:
+        self.events.append(Event("checkpoint", iteration, epoch, {"path": path}))
+
+    @hookimpl
+    def on_run_end(self, run: Run, status: str, error: BaseException | None) -> None:
+        # Text, since an exception keeps every frame of its traceback alive.
+        details = {"status": status, "error": None if error is None else describe(error)}
+        self.events.append(Event("run_end", run.iteration, run.epoch, details))
+
+
+class _Grammar:
+    def __init__(self) -> None:
+        self.in_run = self.in_epoch = False
+        self.iteration = self.epoch = self.last_epoch_entered = 0
+
+    def fault_in(self, event: Event) -> str | None:
+        name = event.name
+        if name == "run_start":
+            fault = "a run started inside another" if self.in_run else None
+            self.in_run, self.in_epoch = True, False
+            self.iteration, self.epoch, self.last_epoch_entered = event.iteration, event.epoch, 0
+            return fault
+        if not self.in_run:
+            return f"{name} came outside a run"
+        if name == "run_end":
+            self.in_run = False
+            clean = event.details["status"] in ("completed", "stopped")
+            return "the run ended cleanly inside an epoch" if self.in_epoch and clean else None
+        if name == "epoch_start":
+            if self.in_epoch or event.epoch <= self.last_epoch_entered:
+                return "an epoch started inside another, or its number did not go up"
+            self.in_epoch, self.epoch, self.last_epoch_entered = True, event.epoch, event.epoch
+        of_batch = name == "iteration_end" or event.details.get("scope") == "batch"
+        if (of_batch or name == "epoch_end") and not self.in_epoch:
+            return f"{name} came outside an epoch"
+        # What a plugin emits in answer to a batch's metrics already carries that batch's number.
+        expected = {self.iteration + 1} if of_batch else {self.iteration}
+        if name in ("metrics", "params", "checkpoint") and not of_batch and self.in_epoch:
+            expected.add(self.iteration + 1)
+        if event.iteration not in expected or event.epoch != self.epoch:
+            return f"{name} should carry iteration {min(expected)} and epoch {self.epoch}"
+        self.iteration += name == "iteration_end"
+        self.in_epoch &= name != "epoch_end"
+        return None
