@@ -1,0 +1,216 @@
+"""Garbage collection at chosen moments, at the cost of only what training has made."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable
+
+from trainhooks import ConfigError, Run, get_logger, hookimpl
+
+__all__ = ["GarbageCollector"]
+
+log = get_logger(__name__)
+
+_EVENTS = (
+    "run_start",
+    "params",
+    "epoch_start",
+    "metrics",
+    "iteration_end",
+    "epoch_end",
+    "checkpoint",
+    "run_end",
+)
+_TRIGGERS = {"epoch": "epoch_end", "iteration": "iteration_end", **{event: event for event in _EVENTS}}
+_LEVELS = {"debug": 10, "info": 20, "warning": 30, "error": 40, "critical": 50}
+_SAFETY_THRESHOLD = 100_000
+# Python 3.12 keeps a few hundred immortal objects frozen by itself.
+_FROZEN_BY_PYTHON = 2_000
+
+# The thresholds to go back to, while any collector has raised them.
+_original_thresholds: list[tuple[int, int, int]] = []
+
+
+class GarbageCollector:
+    """Collects on every rank at the same moment, and logs what it did.
+
+    Args:
+        trigger: `epoch`, `iteration`, or any event's name, such as `checkpoint`.
+        every: Collect on every Nth trigger.
+        log_level: The level of the log line, as a name or a number.
+        freeze: Set aside what is alive when training starts, so that collections need not walk it.
+        sweep_every: Make every Nth collection a full one, which also frees frozen cycles.
+        automatic: `False` holds back Python's own collections between triggers.
+        malloc_trim: Hand freed memory back to the system, where the C library can.
+        empty_cuda_cache: Hand unused CUDA memory back to the driver.
+    """
+
+    all_ranks = True
+
+    def __init__(
+        self,
+        trigger: str = "epoch",
+        every: int = 1,
+        log_level: int | str = "info",
+        *,
+        freeze: bool = True,
+        sweep_every: int = 100,
+        automatic: bool = True,
+        malloc_trim: bool = False,
+        empty_cuda_cache: bool = False,
+    ) -> None:
+        event = _TRIGGERS.get(str(trigger).lower().removeprefix("on_"))
+        if event is None:
+            raise ConfigError(f"gc has no trigger {trigger!r}. The choices are: {', '.join(_TRIGGERS)}.")
+        for option, value in (("every", every), ("sweep_every", sweep_every)):
+            if type(value) is not int or value < 1:
+                raise ConfigError(f"gc's {option!r} must be a whole number of 1 or more, not {value!r}")
+        level = _LEVELS.get(log_level.lower()) if isinstance(log_level, str) else log_level
+        if level is None or level not in _LEVELS.values():
+            choices = ", ".join(f"{name} ({number})" for name, number in _LEVELS.items())
+            raise ConfigError(f"gc has no log_level {log_level!r}. The choices are: {choices}.")
+        self._every = every
+        self._level = level
+        self._freeze = freeze
+        self._sweep_every = sweep_every
+        self._automatic = automatic
+        self._malloc_trim = malloc_trim
+        self._empty_cuda_cache = empty_cuda_cache
+        self._frozen = self._holds_thresholds = False
+        self._triggers = self._since_sweep = 0
+        # Hide the other triggers: merely listening for metrics would have every tensor read.
+        for other in set(_EVENTS) - {event}:
+            setattr(self, f"_at_{other}", None)
+
+    def collect(self) -> int:
+        """Collect now, and return the number of unreachable objects. Fit for use as an Ignite handler."""
+        self._since_sweep += 1
+        return self._collect(sweep=self._frozen and self._since_sweep >= self._sweep_every)
+
+    @hookimpl
+    def on_run_start(self, run: Run) -> None:
+        if run.kind != "fit":
+            return
+        if not self._automatic and not _original_thresholds:
+            _original_thresholds.append(gc.get_threshold())
+            self._holds_thresholds = True
+            gc.set_threshold(max(_SAFETY_THRESHOLD, gc.get_threshold()[0]))
+        # There is no way to thaw only our share, so a freeze made by someone else is left as it is.
+        if self._freeze and gc.get_freeze_count() < _FROZEN_BY_PYTHON:
+            gc.collect()
+            gc.freeze()
+            self._frozen, self._since_sweep = True, 0
+
+    @hookimpl
+    def on_run_end(self) -> None:
+        if self._holds_thresholds:
+            self._holds_thresholds = False
+            _restore_thresholds()
+        if self._frozen:
+            self._frozen = False
+            self._collect(sweep=True)
+
+    def _collect(self, *, sweep: bool) -> int:
+        logged = logging.getLogger(__name__).isEnabledFor(self._level)
+        resident, counts, began = _resident_mb() if logged else 0.0, gc.get_count(), time.perf_counter()
+        if sweep:
+            gc.unfreeze()
+        unreachable = gc.collect()
+        if self._frozen and sweep:
+            gc.freeze()
+            self._since_sweep = 0
+        elif self._frozen and unreachable:
+            unreachable += gc.collect()  # what the first pass's finalizers let go
+        if self._malloc_trim and (trim := _find_malloc_trim()):
+            trim(0)
+        cuda = {"cuda_returned_mb": _release_cuda_mb()} if self._empty_cuda_cache else {}
+        pause = time.perf_counter() - began
+        if logged:
+            log.log(
+                self._level,
+                "garbage swept" if sweep else "garbage collected",
+                counts_before="/".join(map(str, counts)),
+                counts_after="/".join(map(str, gc.get_count())),
+                unreachable=unreachable,
+                pause_ms=round(pause * 1e3, 3),
+                returned_mb=round(max(resident - _resident_mb(), 0.0), 1),
+                **cuda,
+            )
+        return unreachable
+
+    def _at(self, count: int | None = None) -> None:
+        """The run's own counters keep ranks in step, across a resume too."""
+        self._triggers += 1
+        if not (self._triggers if count is None else count) % self._every:
+            self.collect()
+
+    @hookimpl(specname="on_iteration_end")
+    def _at_iteration_end(self, iteration: int) -> None:
+        self._at(iteration)
+
+    @hookimpl(specname="on_epoch_start")
+    def _at_epoch_start(self, epoch: int) -> None:
+        self._at(epoch)
+
+    @hookimpl(specname="on_epoch_end")
+    def _at_epoch_end(self, epoch: int) -> None:
+        self._at(epoch)
+
+    @hookimpl(specname="on_run_start")
+    def _at_run_start(self) -> None:
+        self._at()
+
+    @hookimpl(specname="on_params")
+    def _at_params(self) -> None:
+        self._at()
+
+    @hookimpl(specname="on_metrics")
+    def _at_metrics(self) -> None:
+        self._at()
+
+    @hookimpl(specname="on_checkpoint")
+    def _at_checkpoint(self) -> None:
+        self._at()
+
+    @hookimpl(specname="on_run_end")
+    def _at_run_end(self) -> None:
+        self._at()
+
+
+def _restore_thresholds() -> None:
+    if _original_thresholds:
+        gc.set_threshold(*_original_thresholds.pop())
+
+
+# A forked loader worker hears no triggers, so it needs Python's own collections back.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_restore_thresholds)
+
+
+@functools.cache
+def _find_malloc_trim() -> Callable[[int], int] | None:
+    import ctypes
+
+    return getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+
+
+def _resident_mb() -> float:
+    try:
+        with open("/proc/self/statm", "rb") as file:
+            return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
+    except OSError:
+        return 0.0
+
+
+def _release_cuda_mb() -> float:
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized():
+        return 0.0
+    reserved = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    return round(float(reserved - torch.cuda.memory_reserved()) / 1e6, 1)
