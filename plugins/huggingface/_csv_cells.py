@@ -1,0 +1,122 @@
+"""The type of a CSV column, from how its cells are written. It is text unless all say otherwise."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from trainhooks import ConfigError
+
+# In a column of numbers or booleans these stand for no value. In any other they are text.
+_MISSING = r"(?i)(|na|n/a|#n/a|<na>|null|none|nan)"
+_WHOLE = r"(0|[1-9]\d*)"
+_EXPONENT = r"([eE][-+]?\d+)?"
+
+# Each cell gets the first of these that it matches, or "text".
+_SPELLINGS = {
+    "whole": r"-?(0|[1-9]\d{0,14})",
+    "missing": _MISSING,
+    "point or group": r"-?[1-9]\d{0,2}\.\d{3}",
+    "point": rf"-?({_WHOLE}?\.\d+|{_WHOLE}\.){_EXPONENT}|-?{_WHOLE}[eE][-+]\d+",
+    "comma or group": r"-?[1-9]\d{0,2},\d{3}",
+    "comma": rf"-?{_WHOLE},\d+{_EXPONENT}",
+    "long whole": r"-?([1-9]\d{15,17}|[1-8]\d{18})",
+    "infinite": r"(?i)-?inf(inity)?",
+    "grouped, point": r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?",
+    "grouped, comma": r"-?[1-9]\d{0,2}(\.\d{3})+(,\d+)?",
+    "boolean": r"(?i)(true|false)",
+}
+_ANY_DECIMAL = {"whole", "missing", "infinite", "point or group", "comma or group"}
+_WITH_DECIMAL = {
+    ".": {*_ANY_DECIMAL, "point", "grouped, point"},
+    ",": {*_ANY_DECIMAL, "comma", "grouped, comma"},
+}
+
+Spellings = dict[str, str]  # each way in which cells are written, with an example
+
+
+def spellings(cells: pa.ChunkedArray) -> Spellings:
+    found: Spellings = {}
+    left = pc.utf8_trim_whitespace(cells.drop_null())
+    for spelling, pattern in _SPELLINGS.items():
+        if not len(left):
+            return found
+        matches = _match(left, pattern)
+        if pc.any(matches).as_py():
+            found[spelling] = left[pc.index(matches, True).as_py()].as_py()
+            left = left.filter(pc.invert(matches))
+    return {**found, "text": left[0].as_py()} if len(left) else found
+
+
+def _match(cells: pa.ChunkedArray, pattern: str) -> pa.ChunkedArray:
+    return pc.match_substring_regex(cells, f"^(?:{pattern})$")
+
+
+def decimal_mark(columns: Mapping[str, Spellings], delimiter: str, name: str) -> str:
+    """The decimal mark of a file, from the columns that hold nothing but numbers."""
+    numeric = {
+        mark: {one: column for column, found in columns.items() if found.keys() <= allowed for one in found}
+        for mark, allowed in _WITH_DECIMAL.items()
+    }
+    point = numeric["."].keys() & {"point", "grouped, point"}
+    comma = numeric[","].keys() & {"comma", "grouped, comma"}
+    # In a file split at commas, a quoted 1,5 is as likely a list of labels as a number.
+    if comma and not point and delimiter != ",":
+        return ","
+    unsure = ["comma or group", *(["point or group"] if delimiter == ";" else [])]
+    for spelling in unsure if not point else ():
+        if column := numeric["."].get(spelling):
+            raise ConfigError(
+                f"{columns[column][spelling]} in column {column!r} of {name} may have a decimal mark or a "
+                f"thousands separator. Pass decimal='.' or decimal=',', or types={{{column!r}: 'string'}}."
+            )
+    return "."
+
+
+def kinds(found: Spellings, decimal: str) -> set[str]:
+    """What the cells are, given the decimal mark: whole, long whole, fraction, boolean, missing or text."""
+    kept = {"whole", "long whole", "boolean", "missing"}
+    return {one if one in kept else "fraction" if one in _WITH_DECIMAL[decimal] else "text" for one in found}
+
+
+def column_type(found: set[str]) -> pa.DataType:
+    found = found - {"missing"}
+    if found == {"boolean"}:
+        return pa.bool_()
+    if found and found <= {"whole", "long whole"}:
+        return pa.int64()
+    # A long whole number would be rounded as a float.
+    return pa.float64() if found and found <= {"whole", "fraction"} else pa.string()
+
+
+def convert(cells: pa.ChunkedArray, kind: pa.DataType, decimal: str, *, declared: bool) -> pa.ChunkedArray:
+    """Raises ValueError, or Arrow's subclass of it, for a cell that the type would change."""
+    if pa.types.is_string(kind) or pa.types.is_large_string(kind):
+        return cells.cast(kind)
+    # A scan that saw only part of the data may have been wrong: 007 must not become 7.
+    for spelling, example in {} if declared else spellings(cells).items():
+        found = kinds({spelling: example}, decimal)
+        fits = (
+            spelling == "missing"
+            or column_type(found) == kind
+            or (found == {"whole"} and kind == pa.float64())
+        )
+        if not fits:
+            raise ValueError(f"{example!r} is not of that type")
+    cells = pc.utf8_trim_whitespace(cells)
+    cells = pc.if_else(_match(cells, _MISSING), None, cells)
+    if pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_decimal(kind):
+        group = "," if decimal == "." else "."
+        if pc.any(pc.match_substring(cells, group)).as_py():
+            grouped = _match(cells, _SPELLINGS["grouped, point" if decimal == "." else "grouped, comma"])
+            stray = pc.and_not(pc.match_substring(cells, group), grouped)
+            if pc.any(stray).as_py():
+                raise ValueError(
+                    f"{cells.filter(stray)[0].as_py()!r} does not use the decimal mark {decimal!r}"
+                )
+            cells = pc.replace_substring(cells, group, "")
+        if decimal == ",":
+            cells = pc.replace_substring(cells, ",", ".")
+    return cells.cast(kind)

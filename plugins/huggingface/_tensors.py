@@ -1,0 +1,73 @@
+"""Arrow batches as dicts of tensors, a column at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+
+@dataclass(frozen=True)
+class Converter:
+    transform: Callable[[dict[str, Any]], Any] | None
+
+    def __call__(self, table: pa.Table) -> Any:
+        columns = zip(table.schema.names, table.columns, strict=True)
+        batch = {name: _column(name, column) for name, column in columns}
+        if self.transform is None:
+            return batch
+        result = self.transform(batch)
+        if result is None:
+            raise TypeError("The stream's transform returned None. It must return the batch.")
+        return result
+
+
+def _column(name: str, column: pa.ChunkedArray) -> Any:
+    if not _is_numeric(column.type):
+        return column.to_pylist()
+    return _tensors(name, column.chunk(0) if column.num_chunks == 1 else pa.concat_arrays(column.chunks))
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def _is_numeric(kind: pa.DataType) -> bool:
+    if isinstance(kind, pa.BaseExtensionType):
+        return _is_numeric(kind.storage_type)
+    if _is_list(kind) or isinstance(kind, pa.DictionaryType):
+        return _is_numeric(kind.value_type)
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
+
+
+def _tensors(name: str, array: pa.Array) -> Any:
+    """One tensor if all rows have one shape, and otherwise a list with an entry for each row."""
+    if isinstance(array, pa.FixedShapeTensorArray) and not array.null_count:
+        return torch.from_numpy(array.to_numpy_ndarray().copy())
+    if isinstance(array, pa.ExtensionArray):
+        return _tensors(name, array.storage)
+    if isinstance(array, pa.DictionaryArray):
+        return _tensors(name, array.dictionary_decode())
+    if array.null_count and not pa.types.is_floating(array.type):
+        raise ValueError(
+            f"Column {name!r} has missing values, which a tensor of {array.type} cannot hold. Fill them in, "
+            "store the column as floats to get NaN, or leave it out with columns=."
+        )
+    if not _is_list(array.type):
+        # A copy: Arrow's memory is read-only, and a view would keep a whole shuffle window alive.
+        return torch.from_numpy(array.to_numpy(zero_copy_only=False, writable=True))
+    values = _tensors(name, array.flatten())
+    if isinstance(array, pa.FixedSizeListArray):
+        offsets = np.arange(len(array) + 1) * array.type.list_size
+    else:
+        offsets = array.offsets.to_numpy()
+    lengths = np.diff(offsets)
+    if isinstance(values, torch.Tensor) and len(array) and (lengths == lengths[0]).all():
+        return values.reshape(len(array), int(lengths[0]), *values.shape[1:])
+    starts = (offsets - offsets[0]).tolist()
+    return [values[start:stop] for start, stop in pairwise(starts)]
