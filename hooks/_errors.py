@@ -11,6 +11,10 @@ class StateError(ValueError):
     """Saved state cannot be written or restored as it is."""
 
 
+class JournalError(ValueError):
+    """A journal cannot be read. The message names the file, the line and the cause."""
+
+
 class PluginError(RuntimeError):
     """A critical plugin failed on another rank, so this rank fails with it."""
 

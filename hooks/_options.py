@@ -27,6 +27,12 @@ def options_of(factory: Callable[..., object]) -> dict[str, inspect.Parameter]:
     return {name: p for name, p in parameters.items() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
 
 
+def data_types_of(factory: Callable[..., object], option: str) -> set[type] | None:
+    """The kinds of data that an option admits, or `None` if that cannot be told."""
+    parameter = options_of(factory).get(option)
+    return _data_types(_resolve(parameter.annotation, factory)) if parameter else None
+
+
 def check_options(owner: str, factory: Callable[..., object], options: Mapping[str, Any]) -> None:
     """Refuse an unknown option, a missing one, or one of the wrong type. Values stay out of the message."""
     known = options_of(factory)
@@ -36,7 +42,7 @@ def check_options(owner: str, factory: Callable[..., object], options: Mapping[s
             if not takes_any:
                 raise ConfigError(f"{owner} has no option {name!r}. {suggest(name, known)}")
             continue
-        expected = _data_types(_resolve(known[name].annotation, factory))
+        expected = data_types_of(factory, name)
         given = type(value)
         if (
             expected

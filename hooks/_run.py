@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Mapping
+from time import time
 from typing import TYPE_CHECKING, Any
 
 from .specs import Kind
@@ -38,6 +39,7 @@ class Run:
         self.stop_reason: str | None = None
         self._iteration = 0
         self._epoch = 0
+        self._time: float | None = None
         # Weak, so that a plugin which keeps the run does not keep the trainer and its model.
         self._courier: Callable[[], Courier | None] = _nothing
         self._native: Callable[[], Any] = _nothing
@@ -51,6 +53,11 @@ class Run:
     def epoch(self) -> int:
         """The epoch in progress, or else the last one entered; 0 before the first."""
         return self._epoch
+
+    @property
+    def time(self) -> float:
+        """Seconds since 1970: now or, in a replay or a relay, when the current event happened."""
+        return time() if self._time is None else self._time
 
     @property
     def native(self) -> Any:
