@@ -1,0 +1,102 @@
+"""Streams a run into an archive that `comet upload` accepts. Runs in the helper."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from trainhooks import ConfigError, Run, get_logger, hookimpl
+
+from . import _wire
+from ._sender import Sender, milliseconds
+
+log = get_logger("comet")
+
+
+class OfflineSender(Sender):
+    """The SDK's own offline experiment queues in memory, and falls behind a fast loop without bound."""
+
+    def __init__(self, *, save_dir: str, **options: Any) -> None:
+        super().__init__(**options)
+        self._directory = Path(save_dir)
+
+    @hookimpl
+    def on_run_start(self, run: Run) -> None:
+        self._started = milliseconds(run)
+        # Named by the run: a resume adds an archive, and a second delivery of one run replaces its own.
+        self._path = self._directory / f"{self.key}-{run.id[:8]}.zip"
+        self._unfinished = self._path.with_suffix(".part")
+        with self._writing():
+            self._directory.mkdir(parents=True, exist_ok=True)
+            self._archive = zipfile.ZipFile(self._unfinished, "w", zipfile.ZIP_DEFLATED, compresslevel=1)
+            gathered = self._gather() if self.sdk_options else []
+            self._messages = self._archive.open(_wire.MESSAGES_FILE, "w", force_zip64=True)
+            self._messages.writelines(gathered)
+
+    @hookimpl
+    def on_metrics(
+        self, run: Run, metrics: Mapping[str, float], stage: str, iteration: int, epoch: int
+    ) -> None:
+        self.metrics += self.points(run, metrics, stage, iteration, epoch)
+
+    def flush(self) -> bool:
+        lines = [
+            *(_wire.other_line(name, value) for name, value in self.others.items()),
+            *map(_wire.param_line, self.params),
+            *map(_wire.metric_line, self.metrics),
+        ]
+        self.others, self.params, self.metrics = {}, [], []
+        with self._writing():
+            self._messages.write(b"".join(lines))
+        return False  # an archive is of no use until it is closed
+
+    @hookimpl
+    def on_run_end(self, run: Run, status: str, error: BaseException | None) -> None:
+        crash = self.note_end(run, status, error)
+        self.flush()
+        with self._writing(), tempfile.TemporaryDirectory() as scratch:
+            self._messages.close()
+            _wire.write_experiment_file(
+                scratch,
+                experiment_key=self.key,
+                workspace=self.workspace,
+                project_name=self.project_name,
+                tags=self.tags,
+                start_time=self._started,
+                stop_time=milliseconds(run),
+                error=crash,
+            )
+            self._archive.write(os.path.join(scratch, _wire.EXPERIMENT_FILE), _wire.EXPERIMENT_FILE)
+            self._archive.close()
+            with open(self._unfinished, "rb+") as file:
+                os.fsync(file.fileno())
+            self._unfinished.replace(self._path)
+        log.info("archive written; send it with `comet upload`", path=str(self._path))
+
+    def _gather(self) -> list[bytes]:
+        """Copy in the files of an SDK experiment, and return its messages, less its own measurements."""
+        with tempfile.TemporaryDirectory() as scratch:
+            self.start_sdk(scratch).end()
+            with zipfile.ZipFile(next(Path(scratch).glob("*.zip"))) as source:
+                for name in set(source.namelist()) - {_wire.MESSAGES_FILE, _wire.EXPERIMENT_FILE}:
+                    with source.open(name) as original, self._archive.open(name, "w") as copy:
+                        shutil.copyfileobj(original, copy)
+                lines = source.read(_wire.MESSAGES_FILE).splitlines(keepends=True)
+        return [line for line in lines if "metric" not in json.loads(line)["payload"]]
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            # A half-written archive cannot be continued, so trying the same call again is no use.
+            with contextlib.suppress(OSError):
+                self._unfinished.unlink()
+            raise ConfigError(f"no archive can be written in {self._directory}: {error}") from None

@@ -1,0 +1,90 @@
+"""Keeps under Comet's limit on values a minute: by thinning batch metrics, and by pacing what is sent."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+
+from ._wire import Point
+
+MINUTE = 60.0
+# Shares of the limit. What they leave is for summaries, which are never thinned.
+_FULL_SHARE = 0.9
+_TRICKLE_SHARE = 0.05
+
+
+class _LastMinute:
+    """A count over a sliding minute."""
+
+    def __init__(self) -> None:
+        self._entries: deque[tuple[float, int]] = deque()
+        self._total = 0
+
+    def add(self, now: float, count: int) -> None:
+        self._entries.append((now, count))
+        self._total += count
+
+    def total(self, now: float) -> int:
+        while self._entries and self._entries[0][0] <= now - MINUTE:
+            self._total -= self._entries.popleft()[1]
+        return self._total
+
+
+class Thinner:
+    """Decides by the events' own clock, so a backlog is thinned no more than the live run would have been."""
+
+    def __init__(self, limit: float) -> None:
+        self.offered = self.kept = 0
+        self._limit = limit
+        self._offered, self._kept = _LastMinute(), _LastMinute()
+        self._latest: dict[str, Point] = {}
+        self._next_at = 0.0
+
+    def admit(self, points: list[Point], now: float, *, is_batch: bool) -> list[Point]:
+        """The points to send now. While it thins, that is each batch metric's latest, at intervals."""
+        self.offered += len(points)
+        self._offered.add(now, len(points))
+        full = _FULL_SHARE * self._limit
+        kept, offered = self._kept.total(now), self._offered.total(now)
+        if is_batch and offered <= full:
+            points = self._take_latest() + points
+        elif is_batch:
+            self._latest.update((point.name, point) for point in points)
+            if now < self._next_at or kept > full + _TRICKLE_SHARE * self._limit:
+                return []
+            points = self._take_latest()
+            share = _FULL_SHARE if kept + len(points) <= full else _TRICKLE_SHARE
+            self._next_at = now + MINUTE * len(points) / (share * self._limit)
+        self._kept.add(now, len(points))
+        self.kept += len(points)
+        return points
+
+    @property
+    def dropped(self) -> int:
+        return self.offered - self.kept - len(self._latest)
+
+    def rest(self) -> list[Point]:
+        """Each batch metric's last value, if that is still held back."""
+        self.kept += len(self._latest)
+        return self._take_latest()
+
+    def _take_latest(self) -> list[Point]:
+        points, self._latest = list(self._latest.values()), {}
+        return points
+
+
+class Pacer:
+    """A backlog must not arrive faster than the limit either."""
+
+    def __init__(self, limit: float) -> None:
+        self._limit = limit
+        self._sent = _LastMinute()
+
+    def wait_for_room(self, wanted: int) -> int:
+        """How many of `wanted` values may be sent now. Sleeps until that is at least one."""
+        while (room := self._limit - self._sent.total(time.monotonic())) < 1:
+            time.sleep(0.25)
+        return int(min(wanted, room))
+
+    def count(self, sent: int) -> None:
+        self._sent.add(time.monotonic(), sent)
