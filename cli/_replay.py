@@ -1,0 +1,151 @@
+"""`trainhooks replay`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from trainhooks import ConfigError, JournalError, Relay, redact
+from trainhooks._errors import describe
+from trainhooks._options import check_options, data_types_of
+from trainhooks._references import find_factory
+from trainhooks._replay import feed
+
+from ._terminal import journals_argument, printable
+
+
+@click.command()
+@journals_argument
+@click.option(
+    "-p",
+    "--plugin",
+    "names",
+    multiple=True,
+    required=True,
+    metavar="NAME",
+    help="An installed plugin's name, or module:Class. May be repeated.",
+)
+@click.option(
+    "-o",
+    "--option",
+    "settings",
+    multiple=True,
+    metavar="[NAME.]KEY=VALUE",
+    help="An option for a plugin. VALUE is JSON, or else text. May be repeated.",
+)
+@click.option("--resume", is_flag=True, help="Deliver only what the journal's relay has left undelivered.")
+def replay(journals: list[Path], names: tuple[str, ...], settings: tuple[str, ...], resume: bool) -> None:
+    """Feed journals to plugins, which see what they would have seen live.
+
+    JOURNALS are .jsonl files, or folders of them. They are replayed in order, to the same plugins.
+    """
+    if len(set(names)) < len(names):
+        raise click.BadParameter("a plugin is named twice: remove one", param_hint="--plugin")
+    if resume and (len(names) > 1 or len(journals) > 1):
+        raise click.UsageError(
+            "--resume takes one journal and one plugin: `trainhooks show` prints the command"
+        )
+    if any(":" in name for name in names):
+        sys.path.append(os.getcwd())
+    failures = 0
+    with _showing_logs(), _Bars() as bars:
+        plugins = {name: _build(name, texts, resume) for name, texts in _sort(settings, names).items()}
+        for name, plugin in plugins.items():
+            if isinstance(plugin, Relay):
+                plugin._on_progress = functools.partial(bars.show, f"delivering to {name}")
+        for path in journals:
+            if resume:
+                plugins[names[0]]._resume(str(path))
+                continue
+            advance = functools.partial(bars.show, path.name, total=path.stat().st_size)
+            failures += sum(stats.failures for stats in feed(path, plugins, advance).values())
+    if failures:
+        raise click.ClickException(f"plugins failed {failures:,} time{'s' * (failures > 1)}")
+    count = len(journals)
+    click.echo("Everything is delivered." if resume else f"Replayed {count} journal{'s' * (count > 1)}.")
+
+
+def _sort(settings: tuple[str, ...], names: tuple[str, ...]) -> dict[str, dict[str, str]]:
+    """Each plugin's options, as typed."""
+    texts: dict[str, dict[str, str]] = {name: {} for name in names}
+    for setting in settings:
+        target, equals, text = setting.partition("=")
+        name, _, key = target.rpartition(".")
+        if not equals or not key:
+            raise click.BadParameter("write KEY=VALUE", param_hint="--option")
+        if not name and len(names) == 1:
+            name = names[0]
+        if name not in texts:
+            hint = f"say which plugin {key!r} is for, as in {names[0]}.{key}=..., and name it with --plugin"
+            raise click.BadParameter(printable(hint), param_hint="--option")
+        texts[name][key] = text
+    return texts
+
+
+def _build(name: str, texts: dict[str, str], resume: bool) -> Any:
+    factory = find_factory(name)
+    options = {key: _read_value(factory, key, text) for key, text in texts.items()}
+    check_options(f"plugin {name!r}", factory, options)
+    if resume and not (isinstance(factory, type) and issubclass(factory, Relay)):
+        return Relay(name, options)
+    return factory(**options)
+
+
+def _read_value(factory: Callable[..., object], key: str, text: str) -> object:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+    # `name=2024` is text, if the option takes text and no number.
+    kinds = data_types_of(factory, key) or {type(value)}
+    fits = value is None or type(value) in kinds or (type(value) is int and float in kinds)
+    return text if str in kinds and not fits else value
+
+
+class _Bars(contextlib.ExitStack):
+    """One progress bar after another, on a terminal."""
+
+    _label: str | None = None
+
+    def show(self, label: str, done: int, total: int) -> None:
+        if label != self._label:
+            self.close()
+            bar = click.progressbar(
+                range(max(total, 1)), label=printable(label), file=sys.stderr, hidden=not sys.stderr.isatty()
+            )
+            self._label, self._bar, self._done = label, self.enter_context(bar), 0
+        self._bar.update(done - self._done)
+        self._done = done
+
+
+class _Lines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        message, _, traceback = record.getMessage().partition("\nTraceback (most recent call last):")
+        lines = [*message.split("\n"), *traceback.splitlines()[-1:]]
+        click.echo("\n".join(map(printable, lines)), err=True)
+
+
+@contextlib.contextmanager
+def _showing_logs() -> Iterator[None]:
+    logger, handler = logging.getLogger("trainhooks"), _Lines()
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    except (ConfigError, JournalError, OSError, click.ClickException):
+        raise
+    except Exception as error:  # a plugin's own
+        raise click.ClickException(printable(redact(describe(error)))) from None
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
