@@ -51,9 +51,7 @@ class FreshMetrics:
         recording = self._recording
         if self._engine.state.metrics is not recording:  # the user assigned a new dict
             self._watch()
-            return {
-                name: value for name, value in self._original.items() if name not in self._copies(recording)
-            }
+            return dict(self._original)
         if not recording.written:
             return {}
         fresh, recording.written = recording.written, {}
@@ -63,10 +61,6 @@ class FreshMetrics:
             for name, value in fresh.items()
             if not (isinstance(value, Mapping) and value.keys() <= fresh.keys())
         }
-
-    def _copies(self, old: _RecordingMetrics) -> set[str]:
-        """Names that `{**state.metrics, ...}` only carried over."""
-        return {name for name, value in old.items() if self._original.get(name) is value} - old.written.keys()
 
     def close(self) -> None:
         state = self._engine.state

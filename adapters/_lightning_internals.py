@@ -62,11 +62,6 @@ def batch_progress(trainer: Any) -> Any:
     return trainer.fit_loop.epoch_loop.batch_progress.total
 
 
-def resumed_at_epoch_end(trainer: Any) -> bool:
-    """Whether Lightning is about to close, once more, the epoch at whose end it saved."""
-    return bool(trainer.fit_loop.restarted_on_epoch_end)
-
-
 def lift_minimums(trainer: Any) -> Callable[[], None]:
     """`min_epochs` and `min_steps` would put a stop off. Returns the function that puts them back."""
     fit_loop = trainer.fit_loop

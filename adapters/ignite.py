@@ -62,7 +62,7 @@ class IgniteAdapter:
         """Undo `attach`, for the evaluators too. A run in progress is still reported to its end."""
         link = getattr(engine, "_trainhooks", None)
         if link is not None and link.hooks is self.hooks:
-            for member in list(link.engines):
+            for member in {engine, *link.engines}:
                 if getattr(member, "_trainhooks", None) is link:
                     mix_out(member, _Reported)
                     del member._trainhooks, member._trainhooks_stage
@@ -78,6 +78,9 @@ class _Link:
         self.training: _Training | None = None
         self.paused_in_epoch = False
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Link, (self.hooks,), {"output_transform": self.output_transform}
+
     def add(self, engine: Any, stage: str | None) -> None:
         engine._trainhooks, engine._trainhooks_stage = self, stage
         self.engines.add(engine)
@@ -87,7 +90,6 @@ class _Link:
 class _Reported:
     """Mixed into an attached engine. An EXCEPTION_RAISED handler would change where exceptions go."""
 
-    __slots__ = ()
     _trainhooks: _Link
     _trainhooks_stage: str | None
 

@@ -84,7 +84,6 @@ class _Link:
 class _Reported:
     """Mixed into an attached trainer, for what no callback hears: exceptions and an epoch's true end."""
 
-    __slots__ = ()
     _trainhooks: _Link
 
     def train(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:

@@ -70,6 +70,7 @@ class Loop:
         self._adapter_catch_up = catch_up
         self._progress = hooks._progress
         self._started = self._in_epoch = False
+        self._last_epoch_entered = 0
         # The state of `epochs` and `iterations`.
         self._in_batch = self._left_early = False
         self._batches_to_skip = 0
@@ -201,13 +202,16 @@ class Loop:
         """Enter the given epoch, counted from 1, or else the next. An epoch still open is ended first."""
         if not self._courier.idle or self.run.kind != "fit":
             raise self._misuse("only a run of kind 'fit' has epochs, and only its own loop may start them")
+        if epoch is not None and epoch < 1:
+            raise ValueError(f"epochs count from 1, so epoch {epoch} cannot start")
         self.end_epoch()
         progress = self._progress
-        epoch = self._next_epoch() if epoch is None else epoch
+        # A framework may start over in mid-run, but a chart's axis must not.
+        epoch = self._next_epoch() if epoch is None else max(epoch, self._last_epoch_entered + 1)
         if epoch != progress.epoch:
             progress.epoch_start_iteration = progress.iteration
         self._batches_to_skip = progress.iteration - progress.epoch_start_iteration
-        self.run._epoch = progress.epoch = epoch
+        self.run._epoch = self._last_epoch_entered = progress.epoch = epoch
         progress.epoch_finished, self._in_epoch = False, True
         self._courier.deliver(self._channels["on_epoch_start"].send, epoch)
 
@@ -272,7 +276,8 @@ class Loop:
 
     def _next_epoch(self) -> int:
         progress = self._progress
-        return progress.epoch + 1 if progress.epoch_finished or self._in_epoch else progress.epoch
+        entered_halfway = not (progress.epoch_finished or self._last_epoch_entered)
+        return progress.epoch if entered_halfway else progress.epoch + 1
 
     def _leave_epoch(self, *, finished: bool) -> None:
         if self._in_epoch:

@@ -1,3 +1,6 @@
+import signal
+import sys
+
 import pytest
 from hypothesis import settings
 
@@ -16,3 +19,32 @@ def refused_addresses():
     attempts = REFUSED.read_text()
     REFUSED.write_text("")
     assert not attempts, f"this test tried to leave 127.0.0.1:\n{attempts}"
+
+
+@pytest.fixture
+def keep_sigint():
+    """Lightning ignores SIGINT for good once it has seen a Ctrl-C."""
+    handler = signal.getsignal(signal.SIGINT)
+    yield
+    signal.signal(signal.SIGINT, handler)
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Makes a package look installed: `install("name", source, {"plugin-name": "Class"})`."""
+    modules = []
+
+    def install(package, source, plugins):
+        site = tmp_path / f"site-{package}"
+        info = site / f"{package}-1.0.dist-info"
+        info.mkdir(parents=True)
+        (site / f"{package}.py").write_text(source)
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {package}\nVersion: 1.0\n")
+        lines = [f"{name} = {package}:{target}" for name, target in plugins.items()]
+        (info / "entry_points.txt").write_text("\n".join(["[trainhooks.plugins]", *lines]))
+        monkeypatch.syspath_prepend(site)
+        modules.append(package)
+
+    yield install
+    for module in modules:
+        sys.modules.pop(module, None)

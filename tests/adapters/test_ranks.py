@@ -1,0 +1,78 @@
+"""Two processes, really started, under each launcher."""
+
+import functools
+import json
+import os
+import socket
+
+import pytest
+
+from tests.support.processes import run_python
+
+pytestmark = pytest.mark.slow
+
+SCRIPT = os.path.join(os.path.dirname(__file__), "..", "support", "two_ranks.py")
+# Epochs have 10 batches and ranks agree every 4, so what happens at iteration 5 takes effect at 8.
+EXPECTED = {
+    "completes": ("completed", 30, None),
+    "stop on rank 0": ("stopped", 8, "asked in iteration_end"),
+    "stop on rank 1": ("stopped", 8, "asked in iteration_end"),
+    "stop at an epoch's end": ("stopped", 10, "asked in epoch_end"),
+    "critical error": ("failed", 8, "LookupError: vital"),
+    "cannot start": ("failed", 0, "OSError: no disk"),
+    "early-stop": ("stopped", 20, "val accuracy did not improve"),
+    "nan-guard": ("failed", 8, "train metric 'loss' is nan at iteration 5 on rank 1"),
+    "time-limit": ("stopped", 8, "received SIGUSR1"),
+}
+OTHER_LAUNCHERS = {"ddp": "lightning", "ddp_spawn": "lightning", "ignite": "ignite", "ray": "loop"}
+CASES = [
+    *(
+        ("torchrun", f, scenario)
+        for f in ("loop", "ignite", "lightning", "transformers")
+        for scenario in EXPECTED
+    ),
+    *(
+        (launcher, f, s)
+        for launcher, f in OTHER_LAUNCHERS.items()
+        for s in ("stop on rank 1", "critical error")
+    ),
+]
+
+
+@pytest.fixture(scope="module")
+def launch(tmp_path_factory):
+    @functools.cache
+    def launch(launcher):
+        folder = tmp_path_factory.mktemp(launcher)
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = str(probe.getsockname()[1])
+        torchrun = [
+            "-m",
+            "torch.distributed.run",
+            "--nproc-per-node=2",
+            "--master-addr=127.0.0.1",
+            "--master-port",
+            port,
+        ]
+        environment = {**os.environ, "MASTER_PORT": port, "OMP_NUM_THREADS": "1"}
+        run_python(*(torchrun if launcher == "torchrun" else []), SCRIPT, launcher, folder, env=environment)
+        return folder
+
+    return launch
+
+
+@pytest.mark.parametrize(("launcher", "framework", "scenario"), CASES)
+def test_both_ranks_end_together(launcher, framework, scenario, launch):
+    folder = launch(launcher)
+
+    def heard(plugin, rank):
+        path = folder / f"{framework}-{scenario}-{plugin}-{rank}.jsonl"
+        return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+    status, iteration, cause = EXPECTED[scenario]
+    (first,), (second,) = heard("all", 0), heard("all", 1)
+    for end in (first, second):
+        assert (end["status"], end["iteration"], end["world_size"]) == (status, iteration, 2)
+        assert cause in (end["error"] or end["reason"]) if cause else not end["reason"]
+    assert first["id"] == second["id"]
+    assert (heard("first", 0), heard("first", 1)) == ([first], [])

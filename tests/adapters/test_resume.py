@@ -1,0 +1,83 @@
+"""Checkpoints are made here, and one new process resumes from them all."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.frameworks import DRIVERS, Job, outline
+from tests.support.plugins import Counter
+from tests.support.processes import run_python
+from trainhooks import Hooks
+from trainhooks.testing import Recorder
+
+pytestmark = pytest.mark.slow
+
+
+class Other(Counter):
+    pass
+
+
+# name: (how the first run saves, its plugins, which of its checkpoints, the resumed run, the count restored)
+CASES = {
+    "at an epoch boundary": ({"save": "epoch"}, [Counter], 0, "( [ 4 5 6 val ] completed )", 3),
+    "inside an epoch": ({"save": 2}, [Counter], 1, "( [ 5 6 val ] completed )", 4),
+    "at an epoch's last batch": ({"save": 3}, [Counter], 0, "( [ 4 5 6 val ] completed )", 3),
+    "with accumulation": ({"save": "epoch", "accumulate": 3}, [Counter], 0, "( [ 4 5 6 val ] completed )", 3),
+    "made with other plugins": ({"save": "epoch"}, [Other], 0, "( [ 4 5 6 val ] completed )", 0),
+    "made without trainhooks": ({"save": "epoch"}, None, 0, "( [ 4 5 6 val ] completed )", 0),
+}
+# A plain loop has no counters of its own, and finishes the epoch in whose last batch it saved.
+DIFFERENT = {
+    ("loop", "made without trainhooks"): None,
+    ("loop", "at an epoch's last batch"): "( [ val ] [ 4 5 6 val ] completed )",
+}
+PAIRS = [
+    (framework, case) for framework in DRIVERS for case in CASES if DIFFERENT.get((framework, case), True)
+]
+
+
+def by_age(path):
+    return path.stat().st_mtime_ns
+
+
+@pytest.fixture(scope="module")
+def resumed(tmp_path_factory):
+    plan = []
+    for framework, case in PAIRS:
+        settings, plugins, index, *_ = CASES[case]
+        job = Job(tmp_path_factory.mktemp("first"), **settings)
+        DRIVERS[framework](plugins and Hooks([plugin() for plugin in plugins]), job).train()
+        checkpoint = sorted(job.folder.iterdir(), key=by_age)[index]
+        plan.append([framework, str(checkpoint), job.accumulate])
+    folder = tmp_path_factory.mktemp("second")
+    run_python(__file__, folder, json.dumps(plan))
+    return dict(zip(PAIRS, json.loads((folder / "outcomes.json").read_text()), strict=True))
+
+
+@pytest.mark.parametrize(("framework", "case"), PAIRS)
+def test_a_new_process_goes_on_where_the_checkpoint_was_made(framework, case, resumed):
+    *_, expected, count = CASES[case]
+    expected = DIFFERENT.get((framework, case), expected)
+    assert resumed[framework, case] == {"outline": expected, "resumed": True, "count": count, "last epoch": 2}
+
+
+def resume_all(folder, plan):
+    outcomes = []
+    for framework, checkpoint, accumulate in plan:
+        recorder, counter = Recorder(), Counter()
+        DRIVERS[framework](Hooks([recorder, counter]), Job(folder, accumulate=accumulate)).train(checkpoint)
+        outcomes.append(
+            {
+                "outline": outline(recorder),
+                "resumed": recorder.runs[0].resumed,
+                "count": counter.count_at_start,
+                "last epoch": recorder.events[-1].epoch,
+            }
+        )
+    (folder / "outcomes.json").write_text(json.dumps(outcomes))
+
+
+if __name__ == "__main__":
+    resume_all(Path(sys.argv[1]), json.loads(sys.argv[2]))

@@ -1,0 +1,94 @@
+import math
+
+import torch
+from transformers import EarlyStoppingCallback
+
+from tests.support.frameworks import Job, Transformers, outline
+from trainhooks import Hooks
+from trainhooks.testing import Recorder, check_adapter
+
+
+def build(folder, job=None, **options):
+    recorder = Recorder()
+    return Transformers(Hooks([recorder], strict=True), Job(folder, **job or {}), **options), recorder
+
+
+def test_it_passes_check_adapter(tmp_path):
+    def train(hooks, asked):
+        job = Job(tmp_path, epochs=asked.epochs, values=tuple(map(float, asked.batches)))
+        job.step = lambda weight, batch: weight.sum() * 0 + asked.step(batch)
+        job.evaluate = lambda weight: asked.validate()["accuracy"]
+        Transformers(hooks, job).train()
+
+    check_adapter(train)
+
+
+def test_a_mean_over_several_batches_is_a_summary(tmp_path):
+    driver, recorder = build(tmp_path, logging_steps=2)
+    driver.train()
+    recorder.check()
+    assert recorder.series("loss")[0] == (2, 6.5)
+    assert {event.details["scope"] for event in recorder.events if event.name == "metrics"} == {"summary"}
+
+
+def test_logging_by_epoch(tmp_path):
+    driver, recorder = build(tmp_path, {"values": (2.0, 4.0)}, logging_strategy="epoch")
+    driver.train()
+    assert outline(recorder) == "( [ 1 2 val ] [ 3 4 val ] completed )"
+    assert recorder.series("loss") == [(2, 6.5), (4, (0.25 + 3.0625) / 2)]
+
+
+def test_a_nan_loss_is_not_reported_as_the_trainers_zero(tmp_path):
+    driver, recorder = build(tmp_path, {"values": (2.0, math.nan), "epochs": 1})
+    driver.train()
+    assert driver.native.state.log_history[1]["loss"] == 0
+    assert str(recorder.series("loss")) == "[(1, 4.0), (2, nan)]"
+
+
+def test_several_validation_sets_become_stages(tmp_path):
+    driver, recorder = build(tmp_path, {"epochs": 1})
+    driver.native.eval_dataset = {"easy": [0.0], "very_hard": [0.0]}
+    driver.train()
+    driver.native.evaluate()
+    driver.native.evaluate([0.0], metric_key_prefix="test")
+    assert (
+        outline(recorder)
+        == "( [ 1 2 3 easy very_hard ] completed ) ( easy very_hard completed ) ( test completed )"
+    )
+    assert [run.kind for run in recorder.runs] == ["fit", "validate", "test"]
+
+
+def test_an_evaluation_before_training(tmp_path):
+    driver, recorder = build(tmp_path, {"epochs": 1}, eval_on_start=True)
+    driver.train()
+    assert outline(recorder) == "( val [ 1 2 3 val ] completed )"
+
+
+def test_the_trainers_early_stopping_is_a_stop(tmp_path):
+    best = {"metric_for_best_model": "accuracy", "greater_is_better": False, "load_best_model_at_end": True}
+    driver, recorder = build(tmp_path, {"epochs": 5, "save": "epoch"}, **best)
+    driver.native.add_callback(EarlyStoppingCallback(1))
+    driver.train()
+    assert outline(recorder) == "( [ 1 2 3 val save ] [ 4 5 6 val save ] stopped )"
+
+
+def test_what_a_step_logs_belongs_to_its_batch(tmp_path):
+    driver, recorder = build(tmp_path, {"epochs": 1})
+    driver.job.step = lambda weight, batch: driver.native.log({"seen": batch.item()}) or torch.sum(weight * 0)
+    driver.train()
+    recorder.check()
+    assert recorder.series("seen") == [(1, 2), (2, 4), (3, 6)]
+
+
+def test_the_arguments_come_as_params_without_the_token(tmp_path):
+    driver, recorder = build(tmp_path, hub_token="not-for-logs")
+    driver.train()
+    params = recorder.events[1].details["params"]
+    assert (params["learning_rate"], params["hub_token"]) == (0.25, "***")
+
+
+def test_resume_from_the_last_checkpoint(tmp_path):
+    build(tmp_path, {"epochs": 1, "save": "epoch"})[0].train()
+    driver, recorder = build(tmp_path, restore_callback_states_from_checkpoint=True)
+    driver.native.train(resume_from_checkpoint=True)
+    assert outline(recorder) == "( [ 4 5 6 val ] completed )"

@@ -1,0 +1,161 @@
+import contextlib
+import threading
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.frameworks import outline
+from tests.support.plugins import Act
+from trainhooks import Hooks, hookimpl
+from trainhooks.testing import Recorder
+
+
+@contextlib.contextmanager
+def running(*plugins, **options):
+    recorder = Recorder()
+    with Hooks([*plugins, recorder], **options).loop() as loop:
+        yield loop, recorder
+
+
+class Answers:
+    def __init__(self, *stages, times=1):
+        self.stages, self.times = stages, times
+
+    @hookimpl
+    def on_metrics(self, run, stage):
+        for _ in range(self.times * (stage in self.stages)):
+            run.log_metrics({"answer": 1})
+
+
+def test_what_a_plugin_emits_comes_after_the_current_event_with_its_counters():
+    with running(Answers("train")) as (loop, recorder):
+        for _ in loop.iterations([0]):
+            loop.log_metrics({"loss": 2})
+    assert recorder.trace()[2:5] == [
+        "e1 i1 metrics train batch loss=2",
+        "e1 i1 metrics system summary answer=1",
+        "e1 i1 iteration_end",
+    ]
+
+
+@pytest.mark.parametrize("times", [1, 11])
+def test_an_endless_echo_is_cut_off_with_one_warning(times, caplog):
+    with running(Answers("train", "system", times=times)) as (loop, recorder):
+        loop.log_metrics({"loss": 1})
+        loop.log_metrics({"loss": 2})
+    assert recorder.series("loss") == [(0, 1), (0, 2)]
+    assert caplog.text.count("echo was cut off") == 1
+
+
+def test_emitting_from_on_run_end_is_dropped_with_a_warning(caplog):
+    class Late:
+        @hookimpl
+        def on_run_end(self, run):
+            run.log_metrics({"late": 1})
+
+    with running(Late()) as (_, recorder):
+        pass
+    assert recorder.trace() == ["e0 i0 run_start fit", "e0 i0 run_end completed"]
+    assert "is dropped" in caplog.text
+
+
+def test_what_is_emitted_in_on_run_start_follows_the_params():
+    class Early:
+        @hookimpl
+        def on_run_start(self, run):
+            run.log_params({"host": "a"})
+
+    with running(Early(), params={"lr": 1}) as (loop, recorder):
+        loop.log_params({"late": True})
+    assert recorder.trace()[1:4] == ["e0 i0 params lr=1", "e0 i0 params host=a", "e0 i0 params late=True"]
+
+
+def test_another_threads_metrics_are_delivered_on_the_training_thread_even_at_a_failure():
+    threads = set()
+
+    class Threads:
+        @hookimpl
+        def on_metrics(self):
+            threads.add(threading.current_thread())
+
+    with pytest.raises(ValueError), running(Threads()) as (loop, recorder):
+        thread = threading.Thread(target=loop.run.log_metrics, args=({"power": 1},))
+        thread.start()
+        thread.join()
+        raise ValueError
+    assert (recorder.series("power", "system"), threads) == ([(0, 1)], {threading.current_thread()})
+
+
+def test_a_break_counts_its_batch_and_leaving_the_epochs_is_a_stop():
+    with running() as (loop, recorder):
+        for epoch in loop.epochs(3):
+            for _ in loop.iterations("abc"):
+                break
+            if epoch == 2:
+                break
+    assert outline(recorder) == "( [ 1 ] [ 2 ] stopped )"
+
+
+def test_a_stop_takes_no_further_batch_from_the_data():
+    data = iter("abc")
+    with running(Act("iteration_end", 1)) as (loop, recorder):
+        assert (list(loop.iterations(data)), list(loop.iterations(data))) == (["a"], [])
+    assert (outline(recorder), next(data), loop.run.stop_reason) == (
+        "( [ 1 ] stopped )",
+        "b",
+        "asked in iteration_end",
+    )
+
+
+def test_a_checkpoint_is_announced_once_it_exists(tmp_path, caplog):
+    with running() as (loop, recorder):
+        loop.log_checkpoint(tmp_path / "never")
+        for batch in loop.iterations(range(3)):
+            if batch == 0:
+                loop.log_checkpoint(tmp_path / "slow")
+            if batch == 1:
+                (tmp_path / "slow").touch()
+        loop.log_checkpoint("s3://bucket/remote")
+    assert outline(recorder) == "( [ 1 2 save 3 ] save completed )"
+    assert "never appeared" in caplog.text
+
+
+def test_misuse_is_named():
+    hooks = Hooks()
+    with pytest.raises(RuntimeError, match="has not started"):
+        hooks.loop().log_metrics({"x": 1})
+    with pytest.raises(ValueError, match="The choices are: fit, test, validate"):
+        hooks.loop("train")
+    with hooks.loop() as loop:
+        with pytest.raises(RuntimeError, match="already in a run"):
+            hooks.loop().start()
+        with pytest.raises(RuntimeError, match="needs an epoch"):
+            loop.end_iteration()
+        with pytest.raises(TypeError, match="must be a mapping"):
+            loop.log_metrics(0.5)
+    with pytest.raises(RuntimeError, match="has ended"):
+        loop.start_epoch()
+    with hooks.loop("test") as loop, pytest.raises(RuntimeError, match="only a run of kind 'fit'"):
+        loop.start_epoch()
+
+
+CALLS = {
+    "epoch": lambda loop: loop.start_epoch(),
+    "batch": lambda loop: (loop.log_metrics({"loss": 1}, scope="batch"), loop.end_iteration()),
+    "validate": lambda loop: loop.log_metrics({"accuracy": 1}, "val"),
+    "end epoch": lambda loop: loop.end_epoch(),
+    "stop": lambda loop: loop.run.stop(),
+    "fail": lambda loop: loop.end(error=ValueError()),
+    "end": lambda loop: loop.end(),
+}
+
+
+@settings(max_examples=80)
+@given(st.lists(st.sampled_from([*CALLS, "epoch", "batch", "batch"]), max_size=15))
+def test_no_order_of_calls_breaks_the_grammar(calls):
+    with running(Answers("train", "val")) as (loop, recorder):
+        for call in calls:
+            with contextlib.suppress(RuntimeError):
+                CALLS[call](loop)
+    assert sum("run_end" in line for line in recorder.trace()) == 1

@@ -1,0 +1,102 @@
+import io
+import json
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.frameworks import outline
+from tests.support.plugins import Act, Counter
+from trainhooks import Hooks, StateError
+from trainhooks.plugins.early_stop import EarlyStop
+from trainhooks.testing import Recorder
+
+
+def train(hooks, data="abc", epochs=2):
+    seen = []
+    with hooks.loop() as loop:
+        for _ in loop.epochs(epochs):
+            seen += loop.iterations(data() if callable(data) else data)
+    return "".join(seen)
+
+
+def restored(state, *plugins):
+    file = io.BytesIO()
+    torch.save(state, file)
+    hooks = Hooks([Recorder(), *plugins])
+    hooks.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    return hooks
+
+
+@pytest.mark.parametrize("stop_at", range(1, 7))
+def test_a_list_resumes_on_the_right_batch_after_a_stop_anywhere(stop_at):
+    first = Hooks([Act("iteration_end", stop_at)])
+    before = train(first)
+    second = restored(first.state_dict())
+    assert before + train(second) == "abcabc"
+    assert "[ ]" not in outline(second.plugin("Recorder"))
+    assert second.state_dict()["progress"]["iteration"] == 6
+
+
+@pytest.mark.parametrize(
+    ("data", "expected"), [(dict.fromkeys("abc"), "ababc"), (lambda: iter("abc"), "abcabc")]
+)
+def test_other_data_is_cut_to_its_length_or_read_as_it_comes(data, expected):
+    first = Hooks([Act("iteration_end", 1)])
+    train(first)
+    assert train(restored(first.state_dict()), data) == expected
+
+
+def test_state_saved_in_a_loops_body_counts_that_batch_but_not_in_an_exception_handler():
+    hooks = Hooks([Counter()])
+    with hooks.loop() as loop:
+        try:
+            for batch in loop.iterations("abc"):
+                if batch == "b":
+                    raise MemoryError
+                after_step = hooks.state_dict()
+        except MemoryError:
+            after_failure = hooks.state_dict()
+    assert after_step == after_failure
+    assert (after_step["progress"]["iteration"], after_step["plugins"]) == (1, {"Counter": {"count": 1}})
+
+
+def test_a_version_1_state_opens_whole():
+    state = json.loads((Path(__file__).parent / "state-v1.json").read_text())
+    hooks = restored(state, EarlyStop("accuracy", mode="max"))
+    assert hooks.state_dict() == state
+    assert train(hooks, epochs=2) == "bc"
+
+
+@pytest.mark.parametrize(
+    ("state", "message"),
+    [
+        ({"model": {}}, "not what hooks.state_dict"),
+        (None, "not what hooks.state_dict"),
+        ({"version": 2, "plugins": {}}, "upgrade trainhooks"),
+        ({"version": 1, "plugins": {}, "progress": {"iteration": "3"}}, "damaged"),
+    ],
+)
+def test_state_that_cannot_be_read_is_refused(state, message):
+    with pytest.raises(StateError, match=message):
+        Hooks().load_state_dict(state)
+
+
+def test_state_that_is_not_plain_is_named_and_costs_only_its_own_part(caplog):
+    odd = Counter()
+    odd.count = [torch.ones(1)]
+    assert Hooks([odd, Counter()]).state_dict()["plugins"] == {"Counter-2": {"count": 0}}
+    assert "['count'][0] is of type Tensor" in caplog.text
+    with pytest.raises(StateError, match="plain data"):
+        Hooks([odd], strict=True).state_dict()
+
+
+def test_hooks_pickle_before_in_and_after_a_run():
+    hooks = pickle.loads(pickle.dumps(Hooks([Counter(), Recorder()], params={"lr": 1})))
+    with hooks.loop() as loop:
+        list(loop.iterations("ab"))
+        assert pickle.loads(pickle.dumps(hooks)).plugin("Counter").count == 2
+    copy = pickle.loads(pickle.dumps(hooks))
+    train(copy)
+    assert (hooks.plugin("Counter").count, copy.plugin("Counter").count) == (2, 8)

@@ -1,0 +1,182 @@
+"""Each guard gives the same outcome under every adapter. Two ranks are in `adapters/test_ranks.py`."""
+
+import gc
+import logging
+import math
+import os
+import signal
+import threading
+
+import pytest
+
+from tests.support.frameworks import DRIVERS, Job, outline
+from trainhooks import ConfigError, Hooks, hookimpl
+from trainhooks.plugins.early_stop import EarlyStop
+from trainhooks.plugins.monitor import Monitor
+from trainhooks.plugins.nan_guard import NanGuard
+from trainhooks.plugins.time_limit import TimeLimit
+from trainhooks.testing import Recorder
+
+
+@pytest.fixture(params=DRIVERS)
+def train(request, tmp_path):
+    def train(*plugins, **job):
+        train.recorder = Recorder()
+        DRIVERS[request.param](Hooks([*plugins, train.recorder], strict=True), Job(tmp_path, **job)).train()
+        return outline(train.recorder)
+
+    return train
+
+
+class At:
+    def __init__(self, iteration, deed):
+        self.iteration, self.deed = iteration, deed
+
+    @hookimpl
+    def on_iteration_end(self, iteration):
+        if iteration == self.iteration:
+            self.deed()
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    class Clock:
+        now = 0.0
+
+        def monotonic(self):
+            return self.now
+
+        def advance(self, seconds=61):
+            self.now += seconds
+
+    monkeypatch.setattr("trainhooks.plugins.time_limit.time", clock := Clock())
+    return clock
+
+
+def test_early_stop(train):
+    # Accuracy goes 4.25, 4.78, 4.85, 4.86: the last two gains are too small.
+    found = train(EarlyStop("accuracy", mode="max", patience=2, min_delta=0.1), epochs=9)
+    assert found == "( [ 1 2 3 val ] [ 4 5 6 val ] [ 7 8 9 val ] [ 10 11 12 val ] stopped )"
+
+
+def test_nan_guard_fails_the_run(train):
+    with pytest.raises(FloatingPointError, match="train metric 'loss' is nan at iteration 2"):
+        train(NanGuard(), values=(2.0, math.nan, 2.0))
+    assert outline(train.recorder) == "( [ 1 failed )"
+
+
+def test_nan_guard_stops_the_run(train):
+    assert train(NanGuard(action="stop"), values=(2.0, math.inf, 2.0), validate=None) == "( [ 1 2 ] stopped )"
+    assert "'loss' is inf at iteration 2" in train.recorder.runs[0].stop_reason
+
+
+def test_time_limit_at_its_budget(train, clock):
+    assert train(At(4, clock.advance), TimeLimit(60), validate=None) == "( [ 1 2 3 ] [ 4 ] stopped )"
+
+
+def test_time_limit_on_sigterm(train):
+    before = signal.getsignal(signal.SIGTERM)
+    terminate = At(4, lambda: os.kill(os.getpid(), signal.SIGTERM))
+    assert train(terminate, TimeLimit(signals=["term"]), validate=None) == "( [ 1 2 3 ] [ 4 ] stopped )"
+    assert (train.recorder.runs[0].stop_reason, signal.getsignal(signal.SIGTERM)) == (
+        "received SIGTERM",
+        before,
+    )
+
+
+def test_monitor(train):
+    callbacks = list(gc.callbacks)
+    train(At(5, lambda: gc.collect(0)), Monitor(seconds=3600))
+    for name in ("iterations_per_second", "memory_mb"):
+        assert [(n, value > 0) for n, value in train.recorder.series(name, "system")] == [
+            (3, True),
+            (6, True),
+        ]
+    assert train.recorder.series("gc_seconds", "system")[1][1] > 0
+    assert gc.callbacks == callbacks
+
+
+def test_log(train, caplog):
+    caplog.set_level(logging.INFO, "trainhooks.plugins.log")
+    train("log")
+    start, first, _, end = [r.message for r in caplog.records if r.name == "trainhooks.plugins.log"]
+    assert start.startswith("run started kind=fit")
+    assert first.startswith("epoch ended epoch=1 iteration=3")
+    assert " train/loss=12.25 " in first
+    assert " val/accuracy=4.25" in first
+    assert end.startswith("run completed iteration=6")
+
+
+def validate(hooks, *values, name="loss"):
+    with hooks.loop() as loop:
+        for value, _ in zip(values, loop.epochs(99), strict=False):
+            list(loop.iterations([0]))
+            loop.log_metrics({name: value}, "val")
+            if loop.should_stop():
+                break
+    return loop.run.stop_reason
+
+
+def test_early_stop_keeps_its_patience_over_a_resume_but_not_into_a_new_run():
+    first, second = (Hooks([EarlyStop(patience=3)]) for _ in range(2))
+    assert validate(first, 1.0, 2.0, math.nan) is None
+    second.load_state_dict(first.state_dict())
+    assert validate(second, 1.0) == "val loss did not improve on 1.0 in 3 checks"
+    assert validate(first, 5.0, 5.0) is None
+
+
+def test_early_stop_names_the_metrics_that_did_appear(caplog):
+    validate(Hooks(["early-stop"]), 1.0, 2.0, name="val_loss")
+    assert caplog.messages == [
+        "early-stop has not seen its metric metric=loss stage=val seen='val_loss (val)'"
+    ]
+
+
+def test_nan_guard_sees_only_what_is_delivered_and_not_ignored():
+    hooks = Hooks([NanGuard(ignore=["grad_norm"])], log_every=2)
+    with hooks.loop() as loop:
+        for loss in loop.iterations([math.nan, 1.0]):
+            loop.log_metrics({"loss": loss, "grad_norm": math.inf})
+    assert hooks.stats()["nan-guard"].calls == 1
+
+
+def test_the_budget_spans_a_processs_runs_and_is_not_saved(clock):
+    first, requeued = (Hooks([TimeLimit(60)]) for _ in range(2))
+    assert validate(first, 1.0) is None
+    clock.advance()
+    assert validate(first, 1.0) == "time limit of 60 seconds reached"
+    requeued.load_state_dict(first.state_dict())
+    assert validate(requeued, 1.0) is None
+
+
+def test_signals_off_the_main_thread_are_reported(caplog):
+    thread = threading.Thread(target=validate, args=(Hooks([TimeLimit(signals=["SIGUSR1"])]), 1.0))
+    thread.start()
+    thread.join()
+    assert "not on the main thread" in caplog.text
+
+
+def test_a_forked_child_still_dies_of_sigterm():
+    with Hooks([TimeLimit(signals=["SIGTERM"])]).loop():
+        if not (child := os.fork()):
+            signal.raise_signal(signal.SIGTERM)
+            os._exit(0)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGTERM
+
+
+@pytest.mark.parametrize(
+    ("plugin", "options", "message"),
+    [
+        (EarlyStop, {"mode": "best"}, "'min' or 'max'"),
+        (EarlyStop, {"patience": 0}, "'patience'"),
+        (EarlyStop, {"min_delta": -1}, "'min_delta'"),
+        (NanGuard, {"action": "warn"}, "'fail' or 'stop'"),
+        (TimeLimit, {}, "needs 'seconds'"),
+        (TimeLimit, {"seconds": "1h"}, "a number above 0"),
+        (TimeLimit, {"signals": ["SIGKILL"]}, "cannot catch"),
+        (Monitor, {"seconds": -1}, "0 or more"),
+    ],
+)
+def test_wrong_options_are_refused(plugin, options, message):
+    with pytest.raises(ConfigError, match=message):
+        plugin(**options)
