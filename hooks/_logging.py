@@ -32,18 +32,29 @@ class _LazyLogger:
 
 
 @functools.cache
+def _import_structlog() -> Any:
+    import random
+
+    # structlog imports rich if it is there, and rich draws from `random`, which would change a seeded run.
+    state = random.getstate()
+    import structlog
+
+    random.setstate(state)
+    return structlog
+
+
+@functools.cache
 def _wrap(name: str) -> BoundLogger:
     import logging
 
-    import structlog
-
+    structlog = _import_structlog()
     processors: list[Any] = [
         structlog.stdlib.filter_by_level,
         structlog.contextvars.merge_contextvars,
         structlog.processors.format_exc_info,
         _render,
     ]
-    return structlog.stdlib.BoundLogger(logging.getLogger(name), processors, {})
+    return cast("BoundLogger", structlog.stdlib.BoundLogger(logging.getLogger(name), processors, {}))
 
 
 def _render(logger: object, method: str, fields: Mapping[str, Any]) -> str:
