@@ -47,7 +47,7 @@ def _facts(summary: Summary) -> dict[str, Any]:
         "error": end.get("error"),
         "started": datetime.fromtimestamp(start["time"], UTC).isoformat(timespec="seconds"),
         "seconds": round(max(latest["time"] - start["time"], 0), 3),
-        "iteration": latest["iteration"] - (latest.get("scope") == "batch"),
+        "iteration": latest["iteration"],
         "epoch": latest["epoch"],
         "checkpoint": summary.checkpoint,
         "params": encode_param(summary.params),

@@ -23,6 +23,7 @@ from .specs import Scope, Status, hookimpl
 MAX_BACKLOG_BYTES = 16 << 20
 _MAX_ERROR_CHARS = 10_000
 _MAX_TEMPLATES = 256
+_ITERATION_END = b'{"event":"iteration_end","time":%.6f,"iteration":%d,"epoch":%d}\n'
 
 
 class JournalWriter:
@@ -37,7 +38,7 @@ class JournalWriter:
         self.path: Path | None = None
         self._directory = os.path.expanduser(directory)
         self._file: _File | None = None
-        self._templates: dict[tuple[str, ...], str] = {}
+        self._templates: dict[tuple[str, ...], bytes] = {}
 
     @hookimpl
     def on_run_start(self, run: Run) -> None:
@@ -88,10 +89,7 @@ class JournalWriter:
     @hookimpl
     def on_iteration_end(self, run: Run, iteration: int, epoch: int) -> None:
         if self._file is not None and run.stop_reason is None:
-            self._file.append(
-                f'{{"event":"iteration_end","time":{run.time:.6f},"iteration":{iteration},"epoch":{epoch}}}',
-                expendable=True,
-            )
+            self._file.append(_ITERATION_END % (run.time, iteration, epoch), expendable=True)
         else:
             self._write("iteration_end", run, iteration=iteration)
 
@@ -123,16 +121,17 @@ class JournalWriter:
             common = {"time": round(run.time, 6), "iteration": run.iteration, "epoch": run.epoch}
             if run.stop_reason is not None:
                 fields["stop_reason"] = redact(run.stop_reason)
-            self._file.append(dumps({"event": event, **common, **fields}))
+            line = dumps({"event": event, **common, **fields}).encode() + b"\n"
+            self._file.append(line, expendable=event in ("metrics", "iteration_end"))
 
-    def _template(self, key: tuple[str, ...]) -> str:
+    def _template(self, key: tuple[str, ...]) -> bytes:
         stage, scope, *names = (dumps(text).replace("%", "%%") for text in key)
         if len(self._templates) >= _MAX_TEMPLATES:
             self._templates.clear()
         self._templates[key] = template = (
             f'{{"event":"metrics","time":%.6f,"iteration":%d,"epoch":%d,"stage":{stage},"scope":{scope},'
-            f'"metrics":{{{",".join(f"{name}:%r" for name in names)}}}}}'
-        )
+            f'"metrics":{{{",".join(f"{name}:%r" for name in names)}}}}}\n'
+        ).encode()
         return template
 
     def _close(self) -> None:
@@ -167,8 +166,7 @@ class _File:
                 self._io = FileIO(self.path, "x")
                 break
 
-    def append(self, line: str, *, expendable: bool = False) -> None:
-        data = (line + "\n").encode()
+    def append(self, data: bytes, *, expendable: bool) -> None:
         if len(data) > MAX_LINE_BYTES:
             raise ValueError("this event is left out of the journal: it is larger than the limit of 16 MiB")
         if self._backlog:

@@ -46,6 +46,8 @@ class Helper:
             "deadline": deadline,
             "parent": os.getpid(),
         }
+        # The first log line imports structlog, which must not happen on the listener in mid-training.
+        log.debug("starting a helper process", plugin=delivery.plugin, journal=journal)
         self._process = self._spawn()
         self._listener = threading.Thread(target=self._listen, name="trainhooks-relay", daemon=True)
         self._listener.start()

@@ -70,9 +70,8 @@ class Playback:
     def enter(self, record: Record) -> tuple[str, tuple[Any, ...]]:
         """The hook that a record stands for, and all of its arguments."""
         run = self.run
-        # A batch's metrics come before the batch is counted.
-        run._iteration = record["iteration"] - (record.get("scope") == "batch")
-        run._epoch, run._time, run.stop_reason = record["epoch"], record["time"], record["stop_reason"]
+        run._iteration, run._epoch = record["iteration"], record["epoch"]
+        run._time, run.stop_reason = record["time"], record["stop_reason"]
         if error := record.get("error"):
             record = {**record, "error": _recorded_error(error["type"], error["text"])}
         hook = "on_" + record["event"]

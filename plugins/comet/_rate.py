@@ -21,8 +21,11 @@ class _LastMinute:
         self._total = 0
 
     def add(self, now: float, count: int) -> None:
-        self._entries.append((now, count))
         self._total += count
+        # One entry for each tenth of a second keeps memory flat, however fast the loop.
+        if self._entries and int(self._entries[-1][0] * 10) == int(now * 10):
+            count += self._entries.pop()[1]
+        self._entries.append((now, count))
 
     def total(self, now: float) -> int:
         while self._entries and self._entries[0][0] <= now - MINUTE:
@@ -54,7 +57,9 @@ class Thinner:
                 return []
             points = self._take_latest()
             share = _FULL_SHARE if kept + len(points) <= full else _TRICKLE_SHARE
-            self._next_at = now + MINUTE * len(points) / (share * self._limit)
+            interval = MINUTE * len(points) / (share * self._limit)
+            # Counted from when it was due, since steps do not come exactly then.
+            self._next_at = max(self._next_at, now - interval) + interval
         self._kept.add(now, len(points))
         self.kept += len(points)
         return points
