@@ -1,0 +1,51 @@
+"""Plugins for a relay's helper to import."""
+
+import json
+import os
+import time
+from pathlib import Path
+
+from trainhooks import ConfigError, get_logger, hookimpl
+from trainhooks.testing import Recorder
+
+
+class Sink(Recorder):
+    """Appends its events to `path` on each flush. While a file `path.FAULT` exists, it has that fault."""
+
+    def __init__(self, *, path: str, label: str = "", api_key: str = "") -> None:
+        super().__init__()
+        self.path, self.api_key = path, api_key
+        Path(f"{path}.built").write_text(json.dumps({"pid": os.getpid(), "label": label}))
+
+    def has(self, fault):
+        return os.path.exists(f"{self.path}.{fault}")
+
+    @hookimpl
+    def on_run_start(self, run):
+        if self.has("refuse"):
+            raise ConfigError(f"the key {self.api_key} is wrong")
+        if self.has("chatter"):
+            print('["delivered", "printed, not reported"]')
+            get_logger("sink").warning("a word from the helper")
+        super().on_run_start(run)
+
+    @hookimpl
+    def on_iteration_end(self, run, iteration, epoch):
+        if self.has("raise"):
+            raise LookupError("no such table")
+        run.stop("a relayed plugin only observes")
+        super().on_iteration_end(iteration, epoch)
+
+    def flush(self):
+        while self.has("hang"):
+            time.sleep(0.05)
+        if self.has("fail"):
+            raise ConnectionError(f"no answer for {self.api_key}")
+        with open(self.path, "a") as file:
+            file.writelines(f"{event}\n" for event in self.events)
+        self.events.clear()
+
+    @hookimpl
+    def on_run_end(self, run, status, error):
+        super().on_run_end(run, status, error)
+        self.flush()
