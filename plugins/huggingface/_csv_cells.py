@@ -23,16 +23,18 @@ _SPELLINGS = {
     "comma or group": r"-?[1-9]\d{0,2},\d{3}",
     "comma": rf"-?{_WHOLE},\d+{_EXPONENT}",
     "long whole": r"-?([1-9]\d{15,17}|[1-8]\d{18})",
+    "exponent": r"-?[1-9]\d*[eE]\d+",  # 1e3 among fractions, but 12E3 may be a part number
     "infinite": r"(?i)-?inf(inity)?",
     "grouped, point": r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?",
     "grouped, comma": r"-?[1-9]\d{0,2}(\.\d{3})+(,\d+)?",
     "boolean": r"(?i)(true|false)",
 }
-_ANY_DECIMAL = {"whole", "missing", "infinite", "point or group", "comma or group"}
+_ANY_DECIMAL = {"whole", "missing", "infinite", "exponent", "point or group", "comma or group"}
 _WITH_DECIMAL = {
     ".": {*_ANY_DECIMAL, "point", "grouped, point"},
     ",": {*_ANY_DECIMAL, "comma", "grouped, comma"},
 }
+_TYPICAL = {pa.int64(): "whole", pa.float64(): "fraction", pa.bool_(): "boolean"}
 
 Spellings = dict[str, str]  # each way in which cells are written, with an example
 
@@ -76,8 +78,8 @@ def decimal_mark(columns: Mapping[str, Spellings], delimiter: str, name: str) ->
 
 
 def kinds(found: Spellings, decimal: str) -> set[str]:
-    """What the cells are, given the decimal mark: whole, long whole, fraction, boolean, missing or text."""
-    kept = {"whole", "long whole", "boolean", "missing"}
+    """The spellings, with those that depend on the decimal mark resolved to "fraction" or "text"."""
+    kept = {"whole", "exponent", "long whole", "boolean", "missing"}
     return {one if one in kept else "fraction" if one in _WITH_DECIMAL[decimal] else "text" for one in found}
 
 
@@ -88,7 +90,7 @@ def column_type(found: set[str]) -> pa.DataType:
     if found and found <= {"whole", "long whole"}:
         return pa.int64()
     # A long whole number would be rounded as a float.
-    return pa.float64() if found and found <= {"whole", "fraction"} else pa.string()
+    return pa.float64() if found - {"whole", "exponent"} == {"fraction"} else pa.string()
 
 
 def convert(cells: pa.ChunkedArray, kind: pa.DataType, decimal: str, *, declared: bool) -> pa.ChunkedArray:
@@ -97,13 +99,7 @@ def convert(cells: pa.ChunkedArray, kind: pa.DataType, decimal: str, *, declared
         return cells.cast(kind)
     # A scan that saw only part of the data may have been wrong: 007 must not become 7.
     for spelling, example in {} if declared else spellings(cells).items():
-        found = kinds({spelling: example}, decimal)
-        fits = (
-            spelling == "missing"
-            or column_type(found) == kind
-            or (found == {"whole"} and kind == pa.float64())
-        )
-        if not fits:
+        if column_type({_TYPICAL[kind], *kinds({spelling: example}, decimal)}) != kind:
             raise ValueError(f"{example!r} is not of that type")
     cells = pc.utf8_trim_whitespace(cells)
     cells = pc.if_else(_match(cells, _MISSING), None, cells)

@@ -44,15 +44,34 @@ def encode_column(values: list[Any], feature: Any) -> tuple[pa.Array, Any]:
     inner = feature
     while isinstance(inner, List):
         inner = inner.feature
-    if feature is None or isinstance(inner, Value):
+    if (feature is None or isinstance(inner, Value)) and _starts_plain(values):
         try:
             return pa.array(values, feature and Features({"": feature}).arrow_schema.types[0]), None
         except (pa.ArrowException, TypeError):
-            pass  # images, tensors and the like need the library's slower encoding
+            pass
+    # Images, tensors and the like need the library's slower encoding.
+    values = _without_scalar_arrays(values)
     if feature is not None:
         values = Features({"": feature}).encode_column(values, "")
     typed = TypedSequence(values, type=feature)
     return pa.array(typed), typed.get_inferred_type()
+
+
+def _starts_plain(value: Any) -> bool:
+    if isinstance(value, list):
+        return _starts_plain(next((one for one in value if one is not None), None))
+    if isinstance(value, dict):
+        return all(map(_starts_plain, value.values()))
+    return not isinstance(value, np.ndarray) or value.ndim == 1
+
+
+def _without_scalar_arrays(value: Any) -> Any:
+    """An array or a tensor without dimensions is a number, of which Arrow would make a list."""
+    if isinstance(value, list):
+        return [_without_scalar_arrays(one) for one in value]
+    if isinstance(value, dict):
+        return {key: _without_scalar_arrays(one) for key, one in value.items()}
+    return np.asarray(value)[()] if getattr(value, "ndim", None) == 0 else value
 
 
 def tokens(dataset: IterableDataset) -> Mapping[str, Any]:
@@ -151,13 +170,26 @@ def split(step: Step, columns: Sequence[str] | None, leaves: Leaves) -> list[Par
         columns = None
     elif kind is _Select:
         columns = step.column_names = [name for name in step.column_names if name in (columns or [name])]
-    elif kind is _Format and columns is not None and step.features:
-        step._features = Features({name: step.features[name] for name in columns if name in step.features})
     child = step.ex_iterable
     if kind is _Format and type(child) is _Rebatch and not (step.formatting and step.formatting.format_type):
         child = child.ex_iterable  # it cuts tables into single rows, only for them to become dicts
     parts = split(child, columns, leaves)
+    if kind is _Format and columns is not None and step.features:
+        step._features = Features({name: step.features[name] for name in columns if name in step.features})
+        parts = [(_KeepOnly(part, list(step.features)), name, stored) for part, name, stored in parts]
     return [(_with_input(step, part), name, stored) for part, name, stored in parts]
+
+
+class _KeepOnly(_Select):  # type: ignore[misc,valid-type]
+    """Selects those of the columns that are there. The step after it fills in the others."""
+
+    def __iter__(self) -> Iterator[tuple[Any, dict[str, Any]]]:
+        for key, row in self.ex_iterable:
+            yield key, {name: row[name] for name in self.column_names if name in row}
+
+    def _iter_arrow(self) -> Iterator[tuple[Any, pa.Table]]:
+        for key, table in self.ex_iterable.iter_arrow():
+            yield key, table.select([name for name in self.column_names if name in table.schema.names])
 
 
 def _with_input(step: Step, child: Step) -> Step:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-import time
 from collections.abc import Callable, Iterator, Mapping
+from time import sleep
 from typing import Any, TypeVar
 
 import httpx2
@@ -46,7 +46,7 @@ def retrying(action: Callable[[], T], name: str, retries: int) -> T:
         wait = max(min(FIRST_WAIT * 2**attempt, LONGEST_WAIT), _asked_wait(response))
         attempt += 1
         log.warning("read failed; trying again", file=name, cause=cause, attempt=attempt, wait_s=wait)
-        time.sleep(wait)
+        sleep(wait)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

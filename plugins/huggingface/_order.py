@@ -24,7 +24,7 @@ from ._state import Bookmark
 from ._tables import concat, gather
 
 LANES = 16
-WINDOW_BYTES = 32 << 20
+WINDOW_BYTES = 48 << 20
 WINDOW_ROWS = 1_024, 10_000, 131_072  # the least, the default for rows of unknown size, the most
 AHEAD_BYTES = 8 * TABLE_BYTES  # for each reading thread
 
@@ -50,7 +50,10 @@ class Shuffle:
 def default_window(source: Source) -> int:
     least, unknown, most = WINDOW_ROWS
     rows, nbytes = total_rows(source.pieces), total_bytes(source.pieces)
-    return min(max(WINDOW_BYTES * rows // nbytes, least), most) if rows and nbytes else unknown
+    if not rows or not nbytes:
+        return unknown
+    # A power of two, so that a slightly different size estimate does not change the order.
+    return 1 << (min(max(WINDOW_BYTES * rows // nbytes, least), most).bit_length() - 1)
 
 
 def read_order(
@@ -154,13 +157,20 @@ class _Lane:
 
 
 def _lanes(pieces: Sequence[Piece], shuffle: Shuffle) -> list[_Lane]:
-    total = max(sum(piece.weight for piece in pieces), 1)
+    rows, weight = total_rows(pieces), max(sum(piece.weight for piece in pieces), 1)
     lanes = []
     for number, run in enumerate(partition(pieces, LANES)):
-        quota = -(-shuffle.window * sum(piece.weight for piece in run) // total)
+        if rows:  # windows of equal size, since a small last one would hardly be shuffled
+            quota = _divide_up(total_rows(run) or 0, _divide_up(rows, shuffle.window))
+        else:
+            quota = _divide_up(shuffle.window * sum(piece.weight for piece in run), weight)
         shuffled = [run[at] for at in shuffle.random("lane", number).permutation(len(run))]
         lanes.append(_Lane(shuffled, max(quota, 1)))
     return lanes
+
+
+def _divide_up(number: int, by: int) -> int:
+    return -(-number // by)
 
 
 def _bookmark_at(lanes: list[_Lane], row: int) -> Bookmark:

@@ -58,14 +58,21 @@ def _read_footer(file: File, columns: Sequence[str] | None, keep: int) -> Shard:
     leaves = [
         at for at in range(footer.num_columns) if f"{footer.schema.column(at).path}.".startswith(prefixes)
     ]
-    groups = []
-    for group in map(footer.row_group, range(footer.num_row_groups)):
-        whole = len(leaves) == footer.num_columns
-        nbytes = (
-            group.total_byte_size if whole else sum(group.column(at).total_uncompressed_size for at in leaves)
-        )
-        groups.append((group.num_rows, nbytes))
+    stored = [footer.row_group(at) for at in range(footer.num_row_groups)]
+    largest = max(stored, key=lambda group: group.total_byte_size, default=None)
+    # Looking at every column of every row group would take seconds for a wide file.
+    scale = _decoded_bytes(largest, leaves) / max(largest.total_byte_size, 1) if largest else 0
+    groups = [(group.num_rows, round(group.total_byte_size * scale)) for group in stored]
     return Shard(file, schema, chosen, groups, footer if length <= keep else None, file.fingerprint(tail))
+
+
+def _decoded_bytes(group: pq.RowGroupMetaData, leaves: Sequence[int]) -> int:
+    """About what these columns take in memory. The stored size is far less where values repeat."""
+    widths = {"BOOLEAN": 1, "INT64": 8, "DOUBLE": 8, "INT96": 8}
+    chunks = map(group.column, leaves)
+    return sum(
+        max(one.total_uncompressed_size, one.num_values * widths.get(one.physical_type, 4)) for one in chunks
+    )
 
 
 class RowGroups(Piece):

@@ -124,11 +124,19 @@ def _list_local(location: str) -> tuple[dict[str, File], bool]:
         below = glob.glob("**", root_dir=location, recursive=True)
         paths = {path.replace(os.sep, "/"): os.path.join(location, path) for path in below}
     else:
-        matches = [location] if os.path.exists(location) else glob.glob(location, recursive=True)
+        matches = [location] if os.path.exists(location) else glob.glob(_escaped(location), recursive=True)
         paths = {path: path for path in matches}
     # A broken link stays in the list, to be reported rather than passed over.
     files: dict[str, File] = {key: LocalFile(path) for key, path in paths.items() if not os.path.isdir(path)}
     return files, os.path.isdir(location)
+
+
+def _escaped(pattern: str) -> str:
+    """Brackets in the name of a folder that exists are no part of the pattern."""
+    folder = os.path.dirname(pattern)
+    while folder != os.path.dirname(folder) and not os.path.isdir(folder):
+        folder = os.path.dirname(folder)
+    return glob.escape(folder) + pattern[len(folder) :]
 
 
 def _list_remote(url: str, options: Options) -> tuple[dict[str, File], bool]:

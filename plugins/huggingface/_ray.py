@@ -105,4 +105,17 @@ def to_ray(source: Source, shuffle: Shuffle | None, batch_size: int) -> ray.data
     nbytes = total_bytes(source.pieces)
     rounds = 4 if nbytes is None else math.ceil(nbytes / TASK_BYTES / cores)
     tasks = max(min(cores * rounds, len(source.pieces)), 1)
-    return ray.data.read_datasource(datasource, override_num_blocks=tasks)
+    dataset = ray.data.read_datasource(datasource, override_num_blocks=tasks)
+    # Ray passes a `limit` on to the read tasks only through another step, so add one that does nothing.
+    # Without it, `take(5)` waits for each task to fill a whole block.
+    if source.schema:
+        return dataset.rename_columns(
+            {source.schema.names[0]: source.schema.names[0]}
+        )  # keeps the schema known
+    return dataset.map_batches(
+        _unchanged, batch_size=None, batch_format="pyarrow", udf_modifying_row_count=False
+    )
+
+
+def _unchanged(table: pa.Table) -> pa.Table:
+    return table

@@ -70,7 +70,7 @@ class Progress:
     signature: Signature
     position: Position
     epoch: int  # the training epoch of the last finished batch
-    spans_epochs: bool  # whether the loop goes on with the same iterator in its next epoch
+    spans_epochs: bool  # whether a later epoch goes on with this pass, if it is unfinished
 
 
 def dump(streams: Mapping[str, Progress]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import weakref
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -71,12 +71,16 @@ class Tracker:
     def start_epoch(self, epoch: int) -> None:
         self._epoch, self._epoch_is_new = epoch, True
         self._read_lately = {}  # a sanity check, or the last epoch's validation
+        if self._run and self._run.framework == "lightning":
+            # After some resumes it ends an epoch early, and the rest of that pass must not be lost.
+            self._progress = self.progress()
+            self._resuming.update(self._feeding)
 
     def finish_batch(self) -> None:
         if self._epoch is None:
             return
-        lately, self._read_lately = self._read_lately, {}
-        self._choose_feeders([ledger for ledger in list(lately) if ledger.pending], lately)
+        read, self._read_lately = self._read_lately, {}
+        self._choose_feeders(list(read))
         self._epoch_is_new = False
         for name, ledger in self._feeding.items():
             if ledger.pending:
@@ -98,42 +102,45 @@ class Tracker:
             reading.suspend()
 
     def progress(self) -> dict[str, Progress]:
-        return {
-            name: replace(one, spans_epochs=self._keeps(self._feeding[name]))
-            if name in self._feeding
-            else one
-            for name, one in self._progress.items()
-        }
+        progress = dict(self._progress)
+        for name, ledger in self._feeding.items():
+            progress[name] = replace(progress[name], spans_epochs=self._goes_on(ledger, progress[name]))
+        return progress
 
     def restore(self, progress: Mapping[str, Progress]) -> None:
         self._progress, self._resuming, self._loaded = dict(progress), set(progress), bool(progress)
         self._feeding = {}
 
-    def _keeps(self, ledger: Ledger) -> bool:
-        """Whether the loop would go on with this iterator if its epoch ended here."""
+    def _goes_on(self, ledger: Ledger, progress: Progress) -> bool:
+        """Whether the pass should be continued if a resumed run starts with the next epoch."""
         framework = self._run.framework if self._run else None
-        return framework == "ignite" or (framework not in ("lightning", "transformers") and ledger.open)
+        if self._run and framework == "lightning":
+            # It leaves a pass on purpose only at `limit_train_batches`; a stop also ends its epoch.
+            limit = getattr(self._run.native, "num_training_batches", 0)
+            return bool(progress.position.batches < limit)
+        # Ignite keeps one iterator across epochs. A plain loop shows it by keeping one open.
+        return framework in ("ignite", "transformers") or ledger.open
 
-    def _choose_feeders(self, read: list[Ledger], touched: Mapping[Ledger, None]) -> None:
+    def _choose_feeders(self, read: Collection[Ledger]) -> None:
         """Decide which of the iterators that were read during this iteration supplied its batch.
 
         Validation is read through in one go; training is read a batch at a time and stays open.
         """
-        read.sort(key=lambda ledger: (not ledger.open, len(ledger.pending)))
-        familiar = [ledger for ledger in read if self._trained(ledger.signature)]
+        likely = sorted(
+            (one for one in read if one.pending), key=lambda one: (not one.open, len(one.pending))
+        )
+        familiar = [ledger for ledger in likely if self._trained(ledger.signature)]
         for ledger in familiar:
-            name = ledger.signature.name
-            current = self._feeding.get(name)
-            outdated = self._epoch_is_new and current not in touched
-            if current is None or not current.pending or outdated:
-                self._feeding[name] = ledger
-                touched = {**touched, ledger: None}
-        if familiar or any(ledger.pending for ledger in self._feeding.values() if not self._epoch_is_new):
+            current = self._feeding.get(ledger.signature.name)
+            # A batch prefetched for an epoch that then ended is never trained on.
+            if current is None or not current.pending or (self._epoch_is_new and current not in read):
+                self._feeding[ledger.signature.name] = ledger
+        if familiar:
             return
-        # A stream that first turns up halfway through an epoch which something else feeds is validation.
-        if self._epoch_is_new or self._feeding:
-            paced = [ledger for ledger in read if ledger.open and len(ledger.pending) == len(read[0].pending)]
-            self._adopt(paced)
+        # Halfway through an epoch, a new stream can only follow one that has run out.
+        used_up = bool(self._feeding) and not any(ledger.pending for ledger in self._feeding.values())
+        if self._epoch_is_new or used_up:
+            self._adopt([one for one in likely if one.open and len(one.pending) == len(likely[0].pending)])
 
     def _adopt(self, ledgers: list[Ledger]) -> None:
         adopted: dict[str, Ledger] = {}
@@ -141,7 +148,7 @@ class Tracker:
             name = ledger.signature.name
             if name in adopted:
                 log.warning("two streams feed training under one name; give each a name=", stream=name)
-            elif name in self._resuming:
+            elif name in self._resuming and name not in self._feeding:
                 # An error in this event would be contained, so the next read raises it.
                 self._refusal = self._mismatch(ledger.signature)
             else:
@@ -189,11 +196,14 @@ class Tracker:
         at = saved.position
         if signature.name not in self._resuming:
             goes_on = False
-        elif self._epoch is None:
-            goes_on = self._loaded and self._run is None and not at.finished
-            goes_on |= self._run is not None and self._run.kind == "fit" and not at.finished
+        elif self._run is None or self._epoch is None:
+            # Before an epoch starts, this can only be a guess, which `Reading` corrects.
+            goes_on = not at.finished and (self._run.kind == "fit" if self._run else self._loaded)
+        elif at.finished:
+            # A plain loop enters the saved epoch again. The Trainer would take no batches for no data.
+            goes_on = self._epoch == saved.epoch and self._run.framework != "transformers"
         else:
-            goes_on = self._epoch == saved.epoch or (saved.spans_epochs and not at.finished)
+            goes_on = self._epoch == saved.epoch or saved.spans_epochs
         return at if goes_on else at.next_pass()
 
     def note_read(self, ledger: Ledger) -> None:
