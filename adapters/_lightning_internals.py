@@ -62,6 +62,11 @@ def batch_progress(trainer: Any) -> Any:
     return trainer.fit_loop.epoch_loop.batch_progress.total
 
 
+def closes_a_finished_epoch(trainer: Any) -> bool:
+    """Under `max_steps`, a resume from an epoch's end goes through that epoch's end once more."""
+    return bool(trainer.fit_loop.restarted_on_epoch_end and trainer.is_last_batch)
+
+
 def lift_minimums(trainer: Any) -> Callable[[], None]:
     """`min_epochs` and `min_steps` would put a stop off. Returns the function that puts them back."""
     fit_loop = trainer.fit_loop

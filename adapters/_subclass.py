@@ -28,6 +28,8 @@ def combine(mixin: type, base: type) -> type:
 def mix_in(target: object, mixin: type) -> None:
     if not isinstance(target, mixin):
         target.__class__ = combine(mixin, type(target))
+        # CPython reads attributes slowly from a dict that still shares its keys with the old class.
+        target.__dict__ = dict(vars(target))
 
 
 def mix_out(target: object, mixin: type) -> None:

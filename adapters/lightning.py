@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -24,8 +25,14 @@ class LightningAdapter:
     def __init__(self, hooks: Hooks) -> None:
         self.hooks = check_hooks(hooks)
 
-    def attach(self, trainer: Any) -> None:
-        """Report every later `fit`, `validate` and `test`."""
+    def attach(self, trainer: Any, *, save_at_stop: str | os.PathLike[str] | None = None) -> None:
+        """Report every later `fit`, `validate` and `test`.
+
+        Args:
+            trainer: The trainer.
+            save_at_stop: Where to save a checkpoint when a plugin stops training. Any that Lightning saves
+                after a stop counts the epoch as finished; this one resumes at the next batch.
+        """
         trainer_modules = {cls.__module__ for cls in type(trainer).__mro__}
         package = next((name for name in _PACKAGES if f"{name}.trainer.trainer" in trainer_modules), None)
         if package is None:
@@ -33,9 +40,11 @@ class LightningAdapter:
         for callback in trainer.callbacks:
             if isinstance(callback, _Callback):
                 check_same_hooks(callback.hooks, self.hooks)
+                callback.save_at_stop = save_at_stop or callback.save_at_stop
                 return
+        callback_class = combine(_Callback, importlib.import_module(package).Callback)
         # First, so that plugins hear of a validation before any callback saves their state.
-        trainer.callbacks.insert(0, combine(_Callback, importlib.import_module(package).Callback)(self.hooks))
+        trainer.callbacks.insert(0, callback_class(self.hooks, save_at_stop))
 
     def detach(self, trainer: Any) -> None:
         """Undo `attach`, between runs."""
@@ -51,8 +60,9 @@ class _Callback:
 
     state_key = "trainhooks"
 
-    def __init__(self, hooks: Hooks) -> None:
+    def __init__(self, hooks: Hooks, save_at_stop: str | os.PathLike[str] | None) -> None:
         self.hooks = hooks
+        self.save_at_stop = save_at_stop
         self._run: _Run | None = None
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
@@ -118,6 +128,8 @@ class _Run:
         self.progress = internals.batch_progress(trainer)
         self.processed_before_step: int | None = None
         self.loss: Any = None
+        self.stopping = self.epoch_unreported = False
+        self.save_at_stop = callback.save_at_stop
         self.undo = [internals.intercept(trainer, self)]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -144,7 +156,7 @@ class _Run:
                 epoch=self.trainer.current_epoch,
                 params=internals.hyperparameters(self.trainer),
             )
-            self.obey(self.loop)
+            self.obey(self.loop, between_epochs=True)
 
     def finish(self, error: BaseException | None) -> None:
         stopped = self.kind == "fit" and self.trainer.should_stop
@@ -160,10 +172,16 @@ class _Run:
         """The Tuner runs its trials with the callbacks taken out."""
         return self.loop if self.loop and self.callback in self.trainer.callbacks else None
 
-    def obey(self, loop: Loop) -> None:
-        if self.kind == "fit" and loop.should_stop():
-            self.trainer.should_stop = True
+    def obey(self, loop: Loop, *, between_epochs: bool = False) -> None:
+        if self.kind != "fit" or not loop.should_stop():
+            return
+        if not self.stopping:
+            self.stopping = self.trainer.should_stop = True
             self.undo.append(internals.lift_minimums(self.trainer))
+        # From a checkpoint just after an epoch's last batch, Lightning would run one batch too many.
+        if self.save_at_stop and (between_epochs or not self.trainer.is_last_batch):
+            path, self.save_at_stop = self.save_at_stop, None
+            self.trainer.save_checkpoint(path)
 
     def catch_up(self) -> None:
         if self.kind == "fit" and (loop := self.listening()):
@@ -204,14 +222,19 @@ class _Run:
             raise
 
     def start_epoch(self, original: Callable[[], None]) -> None:
-        original()
         if loop := self.listening():
-            loop.start_epoch(self.trainer.current_epoch + 1)
-            self.obey(loop)
+            self.epoch_unreported = internals.closes_a_finished_epoch(self.trainer)
+            if not self.epoch_unreported:
+                loop.start_epoch(self.trainer.current_epoch + 1)
+                self.obey(loop, between_epochs=True)
+        original()
 
     def training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         output = original(*args, **kwargs)
         if loop := self.listening():
+            if self.epoch_unreported:  # it had a batch left after all
+                self.epoch_unreported = False
+                loop.start_epoch(self.trainer.current_epoch + 1)
             self.processed_before_step = self.progress.processed
             if loop.wants_batch_metrics:
                 loss = output.get("loss") if isinstance(output, Mapping) else output
@@ -228,7 +251,7 @@ class _Run:
     def end_epoch(self, original: Callable[[], None]) -> None:
         if loop := self.listening():
             loop.end_epoch()
-            self.obey(loop)
+            self.obey(loop, between_epochs=True)
         original()
 
     def save_checkpoint(
