@@ -94,7 +94,9 @@ class Channel:
         self._wraps = any(target.is_wrapper for target in targets)
         build = _compile(len(HOOK_ARGUMENTS[hook]), tuple(target.positions for target in targets))
         self.send: Callable[..., None]
-        self.send, self._untimed_left = build(self._timed, self._failed, *(t.function for t in targets))
+        self.send, self._clocked, self._untimed_left = build(
+            self._timed, self._failed, [t.account for t in targets], *(t.function for t in targets)
+        )
 
     @property
     def events(self) -> int:
@@ -110,7 +112,10 @@ class Channel:
         fast = now - self._last_timed < weight * _FAST_EVENT_SECONDS
         self._last_timed = now
         self._events += 1
-        self.deliver(arguments, weight)
+        if self._wraps:
+            self.deliver(arguments, weight)
+        else:
+            self._clocked(weight, *arguments)
         self._stride = _STRIDE if fast and self._events > _STRIDE and not self._wraps else 1
         self._events += self._stride - 1
         return self._stride - 1
@@ -172,7 +177,7 @@ def _compile(arity: int, signatures: tuple[tuple[int, ...], ...]) -> Callable[..
     """
     everything = ", ".join(f"a{position}" for position in range(arity))
     lines = [
-        f"def build(timed, failed, {''.join(f'f{index}, ' for index in range(len(signatures)))}):",
+        f"def build(timed, failed, accounts, {''.join(f'f{index}, ' for index in range(len(signatures)))}):",
         "    untimed = 0",
         f"    def send({everything}):",
         "        nonlocal untimed",
@@ -184,14 +189,22 @@ def _compile(arity: int, signatures: tuple[tuple[int, ...], ...]) -> Callable[..
             "            return",
             "        untimed -= 1",
         ]
+    # Every event of real training is timed, on caches that the step has left cold, so write that out too.
+    clocked = [f"    def clocked(weight, {everything}):", "        pass"]
     for index, positions in enumerate(signatures):
-        lines += [
-            f"        try: f{index}({', '.join(f'a{position}' for position in positions)})",
-            f"        except Exception as error: failed({index}, error)",
+        call = f"f{index}({', '.join(f'a{position}' for position in positions)})"
+        on_error = f"        except Exception as error: failed({index}, error)"
+        lines += [f"        try: {call}", on_error]
+        clocked += [
+            "        start = perf_counter()",
+            "        try:",
+            f"            try: {call}",
+            f"            finally: accounts[{index}].seconds += (perf_counter() - start) * weight",
+            on_error,
         ]
-    lines.append("    return send, lambda: untimed")
+    lines += [*clocked, "    return send, clocked, lambda: untimed"]
     namespace: dict[str, Any] = {}
-    exec(compile("\n".join(lines), "<trainhooks dispatch>", "exec"), namespace)
+    exec(compile("\n".join(lines), "<trainhooks dispatch>", "exec"), globals(), namespace)
     build: Callable[..., Any] = namespace["build"]
     return build
 
