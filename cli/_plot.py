@@ -7,7 +7,7 @@ import os
 import warnings
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 MAX_PANELS = 24
 MAX_JOURNALS = 30
 _FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
-_LINES: Final = ("-", "--", ":")
+_LINES = ("-", "--", ":")
 # An axis cannot span more than a float can hold.
 _LARGEST = 1e150
 # Names are text, never formulas, whatever the user's matplotlibrc says.
@@ -114,7 +114,9 @@ def draw(summaries: list[Summary], panels: dict[SeriesKey, str]) -> Figure:
     figure = Figure(
         figsize=(max(4.2 * columns, 6), 2.9 * rows + 0.2 * legend_rows + 0.2), layout="constrained"
     )
-    looks = [(f"C{index % 10}", _LINES[index // 10]) for index in range(len(summaries))]
+    looks: list[tuple[str, Any]] = [
+        (f"C{index % 10}", _LINES[index // 10]) for index in range(len(summaries))
+    ]
     any_marked = False
     for position, (key, label) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, columns, position)

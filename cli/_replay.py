@@ -15,12 +15,13 @@ from typing import Any
 import click
 
 from trainhooks import ConfigError, JournalError, Relay, redact
+from trainhooks._delivery import Delivery
 from trainhooks._errors import describe
 from trainhooks._options import check_options, data_types_of
 from trainhooks._references import find_factory
 from trainhooks._replay import feed
 
-from ._terminal import journals_argument, printable
+from ._terminal import journals_argument, printable, warn
 
 
 @click.command()
@@ -66,12 +67,20 @@ def replay(journals: list[Path], names: tuple[str, ...], settings: tuple[str, ..
             if resume:
                 plugins[names[0]]._resume(str(path))
                 continue
+            _point_to_resume(str(path), names)
             advance = functools.partial(bars.show, path.name, total=path.stat().st_size)
             failures += sum(stats.failures for stats in feed(path, plugins, advance).values())
     if failures:
         raise click.ClickException(f"plugins failed {failures:,} time{'s' * (failures > 1)}")
     count = len(journals)
     click.echo("Everything is delivered." if resume else f"Replayed {count} journal{'s' * (count > 1)}.")
+
+
+def _point_to_resume(journal: str, names: tuple[str, ...]) -> None:
+    with contextlib.suppress(JournalError):
+        delivery = Delivery.load(journal)
+        if delivery.plugin in names and not delivery.done:
+            warn(f"this sends the whole journal anew. To finish its delivery instead: {delivery.command}")
 
 
 def _sort(settings: tuple[str, ...], names: tuple[str, ...]) -> dict[str, dict[str, str]]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from trainhooks import ConfigError, Relay, Run, get_logger, hookimpl, require_extra
@@ -130,7 +132,8 @@ class Comet(Relay):
         """
         experiment = self._experiment
         if experiment is None or experiment.ended or experiment.get_key() != self.version:
-            self._end_experiment()
+            with self._ending_experiment():
+                pass
             options = {**self._sdk_options, "log_code": False, "name": self.name, "tags": self._tags}
             if (_detect_rank() if self._rank is None else self._rank) > 0:
                 options["disabled"] = True
@@ -173,19 +176,23 @@ class Comet(Relay):
     @hookimpl
     def on_run_end(self, run: Run, status: Status, error: BaseException | None) -> None:
         self._run = None
-        try:
-            # First, since the SDK marks every run that it ends as finished.
-            self._end_experiment()
-        finally:
+        with self._ending_experiment():
             super().on_run_end(run, status, error)
 
-    def _end_experiment(self) -> None:
+    @contextlib.contextmanager
+    def _ending_experiment(self) -> Iterator[None]:
+        """End it on a thread, within the same deadline: if the server hangs, the SDK waits for minutes."""
         experiment, self._experiment = self._experiment, None
-        if experiment is not None:
-            # If the server hangs, the SDK waits for minutes.
-            ending = threading.Thread(target=experiment.end, name="trainhooks-comet-end", daemon=True)
-            ending.start()
-            ending.join(self._end_seconds)
+        if experiment is None:
+            yield
+            return
+        limit = time.monotonic() + self._end_seconds
+        ending = threading.Thread(target=experiment.end, name="trainhooks-comet-end", daemon=True)
+        ending.start()
+        try:
+            yield
+        finally:
+            ending.join(max(limit - time.monotonic(), 0))
             if ending.is_alive():
                 log.warning("the Comet SDK is still sending what was logged through `experiment`")
 

@@ -161,6 +161,21 @@ def test_replay_passes_options(command):
     assert [recorded(path).trace() for path in copies] == [recorded(VERSION_1).trace()] * 2
 
 
+def test_replay_points_to_an_unfinished_delivery_and_resume_checks_it(command):
+    Path("a.jsonl").write_bytes(VERSION_1.read_bytes())
+    delivery = Path("a.jsonl.delivery")
+    saved = {"version": 1, "plugin": "gc", "command": "finish it", "lines": 0, "open_epoch": 0, "done": False}
+    delivery.write_text(json.dumps(saved))
+    assert "instead: finish it" in command("replay", "a.jsonl", "-p", "gc").stderr
+    for change, message in (
+        ({}, "relayed to 'gc'"),
+        ({"version": 2}, "upgrade"),
+        ({"lines": "1"}, "damaged"),
+    ):
+        delivery.write_text(json.dumps(saved | change))
+        assert message in command("replay", "a.jsonl", "-p", "tensorboard", "--resume", status=1).stderr
+
+
 def test_replay_fails_if_a_plugin_did(command, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     Path("mine_flaky.py").write_text(

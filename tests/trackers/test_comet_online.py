@@ -3,6 +3,8 @@
 import logging
 import math
 import os
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -174,6 +176,31 @@ def test_sdk_options_reach_the_sdk(server, monkeypatch):
     run_test(Hooks([comet := online(sdk_options={"log_code": __file__})]))
     assert any(path.endswith("asset/upload") for _, path, _ in server.requests)
     assert server.runs[comet.version].status == "finished"
+
+
+def test_a_hang_cannot_hold_the_end_through_experiment(server):
+    script = f"""
+import os, sys
+from trainhooks import Hooks
+from trainhooks.plugins.comet import Comet
+
+with Hooks([comet := Comet(api_key="{API_KEY}", deadline=1)]).loop():
+    experiment = comet.experiment
+    print(flush=True)
+    input()
+    experiment.log_metric("extra", 1)
+os._exit(0)
+"""
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", script], text=True, **pipes) as process:
+        process.stdout.readline()
+        server.hang = True
+        try:
+            output = process.communicate("\n", timeout=30)[1]
+        finally:
+            process.kill()
+    assert "still sending what was logged through `experiment`" in output
+    assert "this command finishes the job" in output
 
 
 def test_the_process_is_left_as_it_was_found_until_experiment_is_asked_for(server):
