@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from trainhooks import ConfigError
+from trainhooks import ConfigError, get_logger
 
 from . import _csv_cells, _text
 from ._csv_layout import Layout, detect_layout
@@ -18,6 +18,8 @@ from ._files import File
 from ._options import CSV, Options
 from ._schemas import check_columns, widest
 from ._sequential import SAMPLE_BYTES, Scan, check_no_new_column, with_declared
+
+log = get_logger(__name__)
 
 
 class Csv:
@@ -41,6 +43,11 @@ class Csv:
                 complete = False
                 break
         decimal = options.decimal or _csv_cells.decimal_mark(columns, layout.delimiter, file.name)
+        for name, found in columns.items():
+            if cell := _csv_cells.near_number(found):
+                log.warning(
+                    "a column with numbers is read as text", file=file.name, column=name, because=cell[:32]
+                )
         kinds = {name: _csv_cells.kinds(found, decimal) for name, found in columns.items()}
         return Scan(kinds, (layout, decimal), *((rows, nbytes) if complete else ()))
 
@@ -85,7 +92,7 @@ class Csv:
         encoding = self._options.encoding or _text.detect_encoding(file, limit)
         with _text.opened(file, encoding) as text:
             sample = text.read(_text.BLOCK_CHARS) + text.readline(_text.MAX_RECORD_CHARS)
-        if "\0" in sample[:1024]:
+        if sample.count("\0", 0, 1024) > 8:
             raise ValueError(f"{file.name} is not text. If it is, name its encoding with encoding=.")
         return detect_layout(sample.rstrip("\x1a"), file.name, encoding, self._options)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 
 import pyarrow as pa
@@ -25,14 +26,21 @@ _SPELLINGS = {
     "long whole": r"-?([1-9]\d{15,17}|[1-8]\d{18})",
     "exponent": r"-?[1-9]\d*[eE]\d+",  # 1e3 among fractions, but 12E3 may be a part number
     "infinite": r"(?i)-?inf(inity)?",
-    "grouped, point": r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?",
-    "grouped, comma": r"-?[1-9]\d{0,2}(\.\d{3})+(,\d+)?",
+    "grouped whole, point": r"-?[1-9]\d{0,2}(,\d{3}){1,4}",
+    "grouped whole, comma": r"-?[1-9]\d{0,2}(\.\d{3}){1,4}",
+    "grouped, point": r"-?[1-9]\d{0,2}(,\d{3}){1,4}(\.\d+)?",
+    "grouped, comma": r"-?[1-9]\d{0,2}(\.\d{3}){1,4}(,\d+)?",
     "boolean": r"(?i)(true|false)",
 }
-_ANY_DECIMAL = {"whole", "missing", "infinite", "exponent", "point or group", "comma or group"}
+_EITHER_MARK = {"whole": "whole", "missing": "missing", "exponent": "exponent", "infinite": "fraction"}
+_ONLY_WITH = {
+    ".": {"point": "fraction", "grouped, point": "fraction", "grouped whole, point": "whole"},
+    ",": {"comma": "fraction", "grouped, comma": "fraction", "grouped whole, comma": "whole"},
+}
+# What each spelling of a number means under each decimal mark.
 _WITH_DECIMAL = {
-    ".": {*_ANY_DECIMAL, "point", "grouped, point"},
-    ",": {*_ANY_DECIMAL, "comma", "grouped, comma"},
+    ".": {**_EITHER_MARK, **_ONLY_WITH["."], "point or group": "fraction", "comma or group": "whole"},
+    ",": {**_EITHER_MARK, **_ONLY_WITH[","], "point or group": "whole", "comma or group": "fraction"},
 }
 _TYPICAL = {pa.int64(): "whole", pa.float64(): "fraction", pa.bool_(): "boolean"}
 
@@ -59,11 +67,16 @@ def _match(cells: pa.ChunkedArray, pattern: str) -> pa.ChunkedArray:
 def decimal_mark(columns: Mapping[str, Spellings], delimiter: str, name: str) -> str:
     """The decimal mark of a file, from the columns that hold nothing but numbers."""
     numeric = {
-        mark: {one: column for column, found in columns.items() if found.keys() <= allowed for one in found}
+        mark: {
+            one: column
+            for column, found in columns.items()
+            if found.keys() <= allowed.keys()
+            for one in found
+        }
         for mark, allowed in _WITH_DECIMAL.items()
     }
-    point = numeric["."].keys() & {"point", "grouped, point"}
-    comma = numeric[","].keys() & {"comma", "grouped, comma"}
+    point = numeric["."].keys() & _ONLY_WITH["."].keys()
+    comma = numeric[","].keys() & _ONLY_WITH[","].keys()
     # In a file split at commas, a quoted 1,5 is as likely a list of labels as a number.
     if comma and not point and delimiter != ",":
         return ","
@@ -78,9 +91,16 @@ def decimal_mark(columns: Mapping[str, Spellings], delimiter: str, name: str) ->
 
 
 def kinds(found: Spellings, decimal: str) -> set[str]:
-    """The spellings, with those that depend on the decimal mark resolved to "fraction" or "text"."""
-    kept = {"whole", "exponent", "long whole", "boolean", "missing"}
-    return {one if one in kept else "fraction" if one in _WITH_DECIMAL[decimal] else "text" for one in found}
+    """What the cells are, given the decimal mark."""
+    meanings = {**_WITH_DECIMAL[decimal], "long whole": "long whole", "boolean": "boolean"}
+    return {meanings.get(spelling, "text") for spelling in found}
+
+
+def near_number(found: Spellings) -> str | None:
+    """A cell such as $5 or #DIV/0! that makes text of a column in which the other cells may be numbers."""
+    cell = found.get("text", "")
+    has_numbers = found.keys() & {"whole", "point", "comma"}
+    return cell if has_numbers and not cell.isdigit() and re.search(r"^#|\d", cell[:32]) else None
 
 
 def column_type(found: set[str]) -> pa.DataType:

@@ -81,6 +81,11 @@ def detect_layout(sample: str, name: str, encoding: str, options: Options) -> La
             f"Line {header.end_line} of {name} looks like data, not a header. Pass column_names=, or "
             f"skip_rows={header.end_line - 1} if it is the header."
         )
+    if options.skip_rows is None and _has_second_heading(reading):
+        raise ConfigError(
+            f"{name} seems to have two rows of headings. Pass skip_rows={header.end_line} to use the second, "
+            f"or skip_rows={header.end_line - 1} if that one is data."
+        )
     check_distinct([one for one in names if one], name)
     if reading.above:
         log.warning(
@@ -159,6 +164,17 @@ def _choose(readings: list[_Reading], name: str) -> _Reading:
             "or for one column a delimiter= that the text does not hold, such as '\\t'."
         )
     return best
+
+
+def _has_second_heading(reading: _Reading) -> bool:
+    """Merged cells leave gaps in the upper row of headings."""
+    upper, *lower = reading.table[:2]
+    return any(
+        row.filled == reading.width
+        and not any(_NUMBER.fullmatch(cell.strip()) for cell in row.cells)
+        and not all(cell.strip() for cell in upper.cells[1:])
+        for row in lower
+    )
 
 
 def _looks_like_data(cells: tuple[str, ...] | list[str]) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -131,6 +132,10 @@ class Json:
             as_text = pa.schema([field.with_type(_without_dates(field.type)) for field in table.schema])
             table = table if as_text == table.schema else _read(block, as_text)
         except pa.ArrowInvalid as error:
+            if b"NaN" in block or b"Infinity" in block:  # not JSON, but Python writes them
+                with suppress(ValueError, TypeError, OverflowError):
+                    records = [json.loads(line) for line in block.splitlines() if line.strip()]
+                    return pa.Table.from_struct_array(pa.array(records))
             raise ValueError(
                 f"{name} is not valid JSON Lines with one type for each key: {error} (rows are counted within "
                 f"the block that starts {block[:60].decode(errors='replace')!r})."

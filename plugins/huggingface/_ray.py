@@ -83,6 +83,8 @@ class _Read:
     shuffle: Shuffle | None
     batch_size: int
 
+    __name__ = "read_huggingface"  # Ray takes this for a function, and names it when it is large
+
     def __call__(self) -> Iterator[pa.Table]:
         if not self.source.pieces and self.source.schema is not None:
             yield self.source.schema.empty_table()

@@ -11,10 +11,14 @@ from typing import Any, Protocol
 
 import pyarrow as pa
 
+from trainhooks import get_logger
+
 from ._background import map_threads
 from ._files import EDGE_BYTES, File
 from ._options import LOCATION, Options
 from ._pieces import Piece, Source, digest, naming, reader_threads
+
+log = get_logger(__name__)
 
 # Local data up to the first size is scanned whole; larger or remote data gets a look at each file.
 SCAN_BYTES = {False: 256 << 20, True: 32 << 20}
@@ -80,6 +84,9 @@ def open_sequential(files: Sequence[File], kind: str, options: Options) -> Sourc
 
     results = dict(zip(scanned, map_threads(scan, scanned, threads), strict=True))
     scans = {file: result[0] for file, result in results.items()}
+    for file in files:
+        if file in scans and scans[file].rows == 0:
+            log.warning("the file has no rows", file=file.name)
     complete = all(file in scans and scans[file].rows is not None for file in files)
     schema = reader.schema([(file.name, one) for file, one in scans.items()], complete)
     pieces = [_WholeFile(file, reader, schema, scans.get(file), sized) for file in files]

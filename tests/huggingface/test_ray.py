@@ -11,7 +11,7 @@ from hypothesis import given, reject, settings
 from ray.cluster_utils import Cluster
 
 from tests.huggingface import chains
-from tests.huggingface.data import numbered, parquet_bytes, read, streamed, write_shards
+from tests.huggingface.data import ids_of, numbered, parquet_bytes, read, streamed, write_shards
 from tests.support.loopback import NOWHERE
 from trainhooks.plugins.huggingface import HuggingFaceDatasource
 
@@ -82,8 +82,9 @@ def test_shuffled_empty_and_in_memory(tmp_path):
     order = ids(read(write_shards(tmp_path, [20] * 4), shuffle=True).to_ray())
     assert order != sorted(order) == list(range(80))
     assert read(write_shards(tmp_path / "empty", [0])).to_ray().take_all() == []
-    in_memory = datasets.Dataset(numbered(0, 3000)).shuffle(seed=0)
-    assert ids(read(in_memory).to_ray()) == list(in_memory["id"])
+    in_memory = datasets.Dataset(numbered(0, 100_000)).shuffle(seed=0)
+    tables = read(in_memory).to_ray().iter_batches(batch_size=None, batch_format="pyarrow")
+    assert ids_of(tables) == in_memory.with_format("numpy")[:]["id"].tolist()
 
 
 def test_a_limit_stops_early():

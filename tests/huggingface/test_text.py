@@ -17,8 +17,13 @@ ROWS = [
     {"code": "12", "name": "NA", "price": None, "count": -4, "day": "2024-01-03"},
     {"code": "345", "name": "null", "price": 20.25, "count": 0, "day": "2024-01-04"},
 ]
-PLAIN = "code,name,price,count,day\n007,Zoë Müller,1.5,3,2024-01-02\n12,NA,NA,-4,2024-01-03\n345,null,20.25,0,2024-01-04\n"
+PLAIN = """code,name,price,count,day
+007,Zoë Müller,1.5,3,2024-01-02
+12,NA,NA,-4,2024-01-03
+345,null,20.25,0,2024-01-04
+"""
 EUROPEAN = PLAIN.replace(",", ";").replace(".", ",")
+GREETING = "Привет как дела"
 
 SAVED = {
     "plain": PLAIN.encode(),
@@ -61,15 +66,16 @@ def test_a_table_reads_the_same_however_it_is_saved(rows, saved):
         ("a;b\n1,234;x\n", "decimal=", {"decimal": ","}, [{"a": 1.234, "b": "x"}]),
         ("a;b\n1.234;x\n", "decimal=", {"decimal": ","}, [{"a": 1234, "b": "x"}]),
         ("a,b;c\nx,y;z\n", "delimiter=", {"delimiter": ";"}, [{"a,b": "x,y", "c": "z"}]),
+        ("in,,out\na,b,c\n1,2,3\n", "skip_rows=1", {"skip_rows": 1}, [{"a": 1, "b": 2, "c": 3}]),
         ("1.5,2\n", "column_names=", {"column_names": ["a", "b"]}, [{"a": 1.5, "b": 2}]),
         ("2020,2021\n1,2\n", "skip_rows=0", {"skip_rows": 0}, [{"2020": 1, "2021": 2}]),
         ("by,me\na,b,c\n1,2,3\n", "skip_rows=", {"skip_rows": 1}, [{"a": 1, "b": 2, "c": 3}]),
         ("t\nyes, sir\nno, sir\n", "delimiter=", {"delimiter": "\t"}, [{"t": "yes, sir"}, {"t": "no, sir"}]),
         (
-            "t\nПривет, как дела\n".replace(",", "").encode("cp1251"),
+            f"t\n{GREETING}\n".encode("cp1251"),
             "encoding=",
             {"encoding": "cp1251"},
-            [{"t": "Привет как дела"}],
+            [{"t": GREETING}],
         ),
     ],
 )
@@ -182,3 +188,19 @@ def test_broken_json_is_refused(rows, content, message):
 
 def test_brackets_in_json_strings_are_not_nesting(rows):
     assert rows(json.dumps({"a": "[" * 500}), "file.jsonl") == [{"a": "[" * 500}]
+
+
+def test_json_with_the_nan_that_python_writes(rows):
+    content = "\n".join(json.dumps({"a": value}) for value in (1.5, float("inf"), float("nan")))
+    assert str(rows(content, "file.jsonl")) == "[{'a': 1.5}, {'a': inf}, {'a': nan}]"
+
+
+def test_thousands_separators(rows):
+    assert str(rows("a;b\n1.200;1.234,5\n3;0,5\n")) == "[{'a': 1200, 'b': 1234.5}, {'a': 3, 'b': 0.5}]"
+
+
+def test_what_may_be_a_slip_is_logged(rows, caplog):
+    assert rows("a,b\n1,x\n#DIV/0!,y\n")[0] == {"a": "1", "b": "x"}
+    assert "#DIV/0!" in caplog.text
+    assert rows("") == []
+    assert "no rows" in caplog.text
