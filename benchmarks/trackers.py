@@ -19,7 +19,7 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 from benchmarks import harness
 from tests.support.comet_standin import CometStandIn
-from trainhooks import Hooks
+from trainhooks import Hooks, hookimpl
 from trainhooks.plugins.comet import Comet
 from trainhooks.plugins.comet._sdk import start_experiment
 from trainhooks.plugins.tensorboard import TensorBoard
@@ -60,6 +60,18 @@ def calibrate():
 @contextlib.contextmanager
 def nothing():
     yield lambda metrics, iteration: None
+
+
+class Idle:
+    """Hears what the journal hears, to show how much of its call is the way there."""
+
+    @hookimpl
+    def on_metrics(self, run, metrics, stage, scope, iteration, epoch):
+        pass
+
+    @hookimpl
+    def on_iteration_end(self, run, iteration, epoch):
+        pass
 
 
 @contextlib.contextmanager
@@ -111,10 +123,11 @@ def in_csv(server, folder):
         return sum(bool(row[name]) for row in csv.DictReader(file) for name in NAMES)
 
 
-BASE, JOURNAL, INLINE = "no logging", "`journal`", "Comet SDK inline"
+BASE, IDLE, JOURNAL, INLINE = "no logging", "a plugin that does nothing", "`journal`", "Comet SDK inline"
 THINNED, WHOLE = "`comet` online, thinned to the rate limit", "`comet` online, `rate_limit=0`"
 CONTENDERS = {
     BASE: (nothing, lambda server, folder: 0),
+    IDLE: (lambda: ours(Idle()), lambda server, folder: 0),
     JOURNAL: (lambda: ours("journal"), in_journal),
     THINNED: (lambda: ours(Comet(api_key=API_KEY)), on_server),
     WHOLE: (lambda: ours(Comet(api_key=API_KEY, rate_limit=0)), on_server),
@@ -170,7 +183,7 @@ def measure(name, width):
         figures = ours_end.recv()
         process.join()
         figures["points"] = count(server, Path(folder))
-    assert name in (BASE, THINNED) or figures["points"] == POINTS, (name, figures["points"])
+    assert name in (BASE, IDLE, THINNED) or figures["points"] == POINTS, (name, figures["points"])
     return figures
 
 
@@ -206,6 +219,7 @@ def main():
         ],
     )
     harness.target("the journal's call, to the inline SDK's", ratio(JOURNAL, "call", INLINE), at_most=0.1)
+    print(f"- of the journal's call, dispatch takes {ratio(IDLE, 'call', JOURNAL):.0%}")
     for name in (THINNED, WHOLE):
         harness.target(f"the step with {name}, to no logging", ratio(name, "step", BASE), at_most=1.15)
 
