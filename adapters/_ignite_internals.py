@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
@@ -45,6 +46,7 @@ class FreshMetrics:
 
     def _watch(self) -> None:
         self._original = self._engine.state.metrics
+        self._names_at_start = set(self._original)
         self._recording = self._engine.state.metrics = _RecordingMetrics(self._original)
 
     def take(self) -> dict[str, Any]:
@@ -65,9 +67,32 @@ class FreshMetrics:
     def close(self) -> None:
         state = self._engine.state
         if state.metrics is self._recording:
-            self._original.clear()
+            for removed in self._names_at_start - self._recording.keys():
+                self._original.pop(removed, None)
             self._original.update(self._recording)
             state.metrics = self._original
+
+
+@contextlib.contextmanager
+def watch_steps(engine: Any, watcher: Any) -> Iterator[None]:
+    """Set `watcher.stepped` whenever a step has returned, which is before any handler can hear of it."""
+    step: Callable[[Any, Any], Any] = engine._process_function
+
+    def watched_step(engine: Any, batch: Any) -> Any:
+        output = step(engine, batch)
+        watcher.stepped = True
+        return output
+
+    engine._process_function = watched_step
+    try:
+        yield
+    finally:
+        engine._process_function = step
+
+
+def epoch_survives_error(engine: Any) -> bool:
+    """In `_handle_exception`: whether the run goes on if the error is swallowed."""
+    return engine._dataloader_iter is not None and not engine.should_terminate
 
 
 def path_being_saved() -> str | None:

@@ -67,6 +67,10 @@ def closes_a_finished_epoch(trainer: Any) -> bool:
     return bool(trainer.fit_loop.restarted_on_epoch_end and trainer.is_last_batch)
 
 
+def is_accumulating(trainer: Any) -> bool:
+    return bool(trainer.fit_loop._should_accumulate())
+
+
 def lift_minimums(trainer: Any) -> Callable[[], None]:
     """`min_epochs` and `min_steps` would put a stop off. Returns the function that puts them back."""
     fit_loop = trainer.fit_loop

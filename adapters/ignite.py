@@ -15,12 +15,15 @@ from ignite.engine import Engine, Events  # noqa: E402
 from ignite.handlers.checkpoint import CheckpointEvents  # noqa: E402
 
 from ._checks import check_hooks, check_same_hooks  # noqa: E402
-from ._ignite_internals import FreshMetrics, path_being_saved  # noqa: E402
+from ._ignite_internals import FreshMetrics, epoch_survives_error, path_being_saved, watch_steps  # noqa: E402
 from ._subclass import mix_in, mix_out  # noqa: E402
 
 __all__ = ["IgniteAdapter"]
 
 log = get_logger(__name__)
+
+# The trainers that are running now, for an evaluator to find its own.
+_trainings: list[_Training] = []
 
 
 class IgniteAdapter:
@@ -62,7 +65,7 @@ class IgniteAdapter:
         """Undo `attach`, for the evaluators too. A run in progress is still reported to its end."""
         link = getattr(engine, "_trainhooks", None)
         if link is not None and link.hooks is self.hooks:
-            for member in {engine, *link.engines}:
+            for member in {engine, *link.stages}:
                 if getattr(member, "_trainhooks", None) is link:
                     mix_out(member, _Reported)
                     del member._trainhooks, member._trainhooks_stage
@@ -74,16 +77,15 @@ class _Link:
     def __init__(self, hooks: Hooks) -> None:
         self.hooks = hooks
         self.output_transform: Callable[[Any], Any] | None = None
-        self.engines: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.training: _Training | None = None
-        self.paused_in_epoch = False
+        self.stages: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
+        self.paused = self.paused_in_epoch = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Link, (self.hooks,), {"output_transform": self.output_transform}
 
     def add(self, engine: Any, stage: str | None) -> None:
         engine._trainhooks, engine._trainhooks_stage = self, stage
-        self.engines.add(engine)
+        self.stages[engine] = stage
         mix_in(engine, _Reported)
 
 
@@ -100,7 +102,7 @@ class _Reported:
 
     def _handle_exception(self, error: BaseException) -> None:
         """Private to Ignite, and the only sign of an exception that the user's own handler swallows."""
-        training = self._trainhooks.training if self._trainhooks_stage is None else None
+        training = next((training for training in _trainings if training.engine is self), None)
         with training.handling(error) if training else contextlib.nullcontext():
             super()._handle_exception(error)  # type: ignore[misc]
 
@@ -114,21 +116,24 @@ class _Training:
         self.loop = link.hooks.loop(framework="ignite", native=engine, catch_up=self.catch_up)
         self.read_output = link.output_transform or (_monai_losses if _is_monai(engine, "Workflow") else None)
         self.evaluating: Callable[[], None] | None = None
-        self.started = self.in_epoch = self.warned = False
-        self.reported = 0
+        self.started = self.in_epoch = self.stepped = self.warned = False
         self.error: BaseException | None = None
 
     @contextlib.contextmanager
     def report(self) -> Iterator[None]:
         engine, state = self.engine, self.engine.state
-        self.link.training, self.fresh = self, FreshMetrics(engine)
+        was_paused, self.link.paused = self.link.paused, False
+        self.fresh = FreshMetrics(engine)
+        _trainings.append(self)
         self.handlers = contextlib.ExitStack()
         try:
             with self.handlers:
                 self.handlers.enter_context(engine.add_event_handler(Events.STARTED, self.listen))
+                self.handlers.enter_context(engine.add_event_handler(Events.INTERRUPT, self.pause))
+                self.handlers.enter_context(watch_steps(engine, self))
                 self.handlers.enter_context(_on_checkpoint(engine, self.checkpoint))
                 # After `interrupt()`, the next run goes on with no STARTED.
-                if engine.last_event_name == Events.INTERRUPT and (state.max_epochs or state.max_iters):
+                if was_paused and (state.max_epochs or state.max_iters):
                     self.listen()
                     if self.link.paused_in_epoch:
                         self.epoch_started()
@@ -140,7 +145,7 @@ class _Training:
             self.finish()
         finally:
             self.fresh.close()
-            self.link.training = self.error = None
+            _trainings.remove(self)
             vars(self).clear()  # the loop and the handlers point back here
 
     def listen(self) -> None:
@@ -157,8 +162,11 @@ class _Training:
     def start(self) -> None:
         if not self.started:
             state = self.engine.state
-            self.started, self.reported = True, state.iteration
+            self.started = True
             self.loop.start(iteration=state.iteration, epoch=state.epoch)
+
+    def pause(self) -> None:
+        self.link.paused, self.link.paused_in_epoch = True, self.in_epoch
 
     def obey(self) -> None:
         if self.loop.should_stop():
@@ -174,9 +182,9 @@ class _Training:
         self.obey()
 
     def iteration_completed(self) -> None:
-        if self.engine.state.iteration != self.reported:
+        if self.stepped:
             self.report_batch()
-        else:
+        else:  # an evaluator or a checkpoint came first
             self.summarize()
         if self.loop.should_stop():
             self.engine.terminate()
@@ -188,11 +196,12 @@ class _Training:
             self.obey()
 
     def report_batch(self) -> None:
-        state, loop = self.engine.state, self.loop
-        self.reported = state.iteration
+        loop, self.stepped = self.loop, False
         metrics = self.fresh.take()
         if loop.wants_batch_metrics:
-            output = self.read_output(state.output) if self.read_output else state.output
+            output = self.engine.state.output
+            if self.read_output:
+                output = self.read_output(output)
             if isinstance(output, Mapping):
                 metrics.update(output)
             elif isinstance(output, tuple | list):
@@ -207,10 +216,7 @@ class _Training:
             self.loop.log_metrics(metrics, "train", "summary")
 
     def catch_up(self) -> None:
-        engine = self.engine
-        if engine.last_event_name == Events.ITERATION_STARTED:  # the step is still running
-            return
-        if engine.state.iteration > self.reported:
+        if self.stepped:
             self.report_batch()
         (self.evaluating or self.summarize)()
 
@@ -220,24 +226,19 @@ class _Training:
 
     @contextlib.contextmanager
     def handling(self, error: BaseException) -> Iterator[None]:
-        engine = self.engine
-        self.reported = engine.state.iteration  # a batch that raised is not counted
         self.error = error
         yield
-        # A handler swallowed it. Unless that handler also asked to terminate, an epoch's error is over.
-        if engine._dataloader_iter is not None and not engine.should_terminate:
+        if epoch_survives_error(self.engine):  # a handler swallowed it
             self.error = None
 
     def finish(self) -> None:
         engine, state = self.engine, self.engine.state
         if self.error is not None:
             self.loop.end(error=self.error)
-        elif engine.last_event_name == Events.INTERRUPT:
-            self.link.paused_in_epoch = self.in_epoch
+        elif self.link.paused:
             self.loop.end("interrupted")
         else:
             at_limit = state.max_iters is not None and state.iteration >= state.max_iters
-            self.reported = state.iteration  # `terminate` in ITERATION_STARTED skips the step
             self.loop.end("stopped" if engine.should_terminate and not at_limit else None)
 
     def warn_of_output(self) -> None:
@@ -257,7 +258,10 @@ def _evaluation(link: _Link, engine: Any, stage: str) -> Iterator[None]:
             if engine.last_event_name != Events.ITERATION_COMPLETED and (metrics := fresh.take()):
                 loop.log_metrics(metrics, stage, "summary")
 
-        if training := link.training:
+        # An evaluator may serve several trainers, and remembers only the last that it was attached with.
+        owners = (t for t in reversed(_trainings) if engine in t.link.stages or t.link.hooks is link.hooks)
+        if training := next(owners, None):
+            stage = training.link.stages.get(engine) or stage
             training.start()
             loop, training.evaluating = training.loop, report
             stack.callback(setattr, training, "evaluating", None)

@@ -175,6 +175,8 @@ class _Run:
     def obey(self, loop: Loop, *, between_epochs: bool = False) -> None:
         if self.kind != "fit" or not loop.should_stop():
             return
+        if self.save_at_stop and not between_epochs and internals.is_accumulating(self.trainer):
+            return  # a checkpoint holds no gradients, so wait for the optimizer's step
         if not self.stopping:
             self.stopping = self.trainer.should_stop = True
             self.undo.append(internals.lift_minimums(self.trainer))
@@ -257,7 +259,10 @@ class _Run:
     def save_checkpoint(
         self, original: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any
     ) -> None:
+        loop = None if internals.is_tuner_checkpoint(filepath) else self.listening()
+        if loop:
+            loop.should_stop(sync=True)  # raises a guard's error before a good checkpoint is replaced
         original(filepath, *args, **kwargs)
-        if (loop := self.listening()) and not internals.is_tuner_checkpoint(filepath):
+        if loop:
             loop.log_checkpoint(filepath)
             self.obey(loop)

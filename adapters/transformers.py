@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from trainhooks import ConfigError, Hooks, Loop, require_extra
 
@@ -31,17 +31,22 @@ class TransformersAdapter:
     def __init__(self, hooks: Hooks) -> None:
         self.hooks = check_hooks(hooks)
 
-    def attach(self, trainer: Trainer) -> None:
-        """Report every later `train`, `evaluate` and `predict`."""
+    def attach(self, trainer: Trainer, *, save_at_stop: bool = False) -> None:
+        """Report every later `train`, `evaluate` and `predict`.
+
+        Args:
+            trainer: The trainer.
+            save_at_stop: Save a checkpoint when a plugin stops training.
+        """
         if not isinstance(trainer, Trainer):
             raise ConfigError(
                 f"TransformersAdapter takes a transformers Trainer, not {type(trainer).__name__}"
             )
-        if isinstance(trainer, _Reported):
-            check_same_hooks(trainer._trainhooks.hooks, self.hooks)
-        else:
+        if not isinstance(trainer, _Reported):
             trainer._trainhooks = _Link(self.hooks)
             mix_in(trainer, _Reported)
+        check_same_hooks(trainer._trainhooks.hooks, self.hooks)
+        trainer._trainhooks.save_at_stop |= bool(save_at_stop)
 
     def detach(self, trainer: Trainer) -> None:
         """Undo `attach`, between runs."""
@@ -50,35 +55,49 @@ class TransformersAdapter:
             del trainer._trainhooks
 
 
+class _Evaluation(NamedTuple):
+    """One call of `evaluate` or `predict`."""
+
+    loop: Loop
+    prefix: str
+    over_several_sets: bool
+    metrics: dict[str, Any]
+
+
 class _Link:
     """An attached trainer's hooks, and what it is doing now."""
 
     def __init__(self, hooks: Hooks) -> None:
         self.hooks = hooks
+        self.save_at_stop = False
         self.training: _Training | None = None
-        self.evaluation: Loop | None = None
-        self.evaluations_begun = 0
+        self.evaluation: _Evaluation | None = None
 
-    def loop(self, trainer: Any, kind: Any) -> Loop:
-        rank, world_size = trainer.args.process_index, trainer.args.world_size
-        return self.hooks.loop(
-            kind, framework="transformers", native=trainer, rank=rank, world_size=world_size
-        )
+    def loop(self, trainer: Any, kind: Any, catch_up: Callable[[], None] | None = None) -> Loop:
+        place = {"rank": trainer.args.process_index, "world_size": trainer.args.world_size}
+        return self.hooks.loop(kind, framework="transformers", native=trainer, catch_up=catch_up, **place)
 
     @contextlib.contextmanager
-    def evaluating(self, trainer: Any, prefix: str) -> Iterator[Loop]:
-        """Part of the training run if there is one, or else a run of its own."""
+    def evaluating(self, trainer: Any, kind: str, prefix: str, several: bool) -> Iterator[dict[str, Any]]:
+        """Yields a dict for the metrics. They join the run that is open, or else make a run of their own."""
         outer = self.evaluation
-        self.evaluations_begun += 1
         with contextlib.ExitStack() as stack:
-            loop = outer or (self.training.loop if self.training else None)
-            if loop is None:
-                loop = self.loop(trainer, "test" if prefix == "test" else "validate")
+            if running := outer or self.training:
+                loop = running.loop
+            else:
+                loop = self.loop(trainer, kind)
                 loop.start(params=trainer.args.to_dict())
                 stack.push(loop.__exit__)
-            self.evaluation = loop
+            self.evaluation = evaluation = _Evaluation(loop, prefix, several, {})
             stack.callback(setattr, self, "evaluation", outer)
-            yield loop
+            yield evaluation.metrics
+            # With several sets, the Trainer calls `evaluate` again for each, as `eval_<name>`.
+            stage = prefix.removeprefix(f"{outer.prefix}_") if outer and outer.over_several_sets else prefix
+            evaluation.metrics.pop("epoch", None)
+            metrics = {name.removeprefix(f"{prefix}_"): value for name, value in evaluation.metrics.items()}
+            loop.log_metrics(metrics, _STAGES.get(stage, stage), "summary")
+        if self.training:
+            self.training.obey()
 
 
 class _Reported:
@@ -109,12 +128,15 @@ class _Reported:
         if training.start_epoch(kwargs["epoch"]):
             super()._run_epoch(*args, **kwargs)  # type: ignore[misc]
         training.loop.end_epoch()
-        training.obey()
+        unsaved = not training.checkpoint.endswith(f"-{self.state.global_step}")
+        if training.obey() and self._trainhooks.save_at_stop and unsaved:
+            self._save_checkpoint(kwargs["model"], kwargs["trial"])
+            self.control = self.callback_handler.on_save(self.args, self.state, self.control)
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+    def training_step(self: Any, *args: Any, **kwargs: Any) -> Any:
         training = self._trainhooks.training
         if training:
-            training.in_batch = True
+            training.in_batch, training.steps_before_batch = True, self.state.global_step
         loss = super().training_step(*args, **kwargs)  # type: ignore[misc]
         if training:
             training.unlogged_batches += 1
@@ -122,32 +144,38 @@ class _Reported:
         return loss
 
     def save_model(self: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> None:
-        super().save_model(output_dir, *args, **kwargs)  # type: ignore[misc]
         training = self._trainhooks.training
-        if training and os.path.basename(output_dir or "").startswith(f"{PREFIX_CHECKPOINT_DIR}-"):
-            training.checkpoint = output_dir
-            if self.args.should_save:
-                torch.save(self._trainhooks.hooks.state_dict(), os.path.join(output_dir, _STATE_FILE))
+        is_checkpoint = training and os.path.basename(output_dir or "").startswith(
+            f"{PREFIX_CHECKPOINT_DIR}-"
+        )
+        if is_checkpoint:
+            training.checkpoint = os.fspath(output_dir)
+            # Raises a guard's error before a good checkpoint is rotated out. A user's own call of
+            # `save_model` may come on one rank only.
+            training.loop.should_stop(sync=bool(kwargs.get("_internal_call")))
+        super().save_model(output_dir, *args, **kwargs)  # type: ignore[misc]
+        if is_checkpoint and self.args.should_save:
+            torch.save(self._trainhooks.hooks.state_dict(), os.path.join(output_dir, _STATE_FILE))
 
-    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        link, prefix = self._trainhooks, _prefix(args, kwargs, "eval")
-        # With several sets, the Trainer calls this again for each, as `eval_<name>`.
-        stage = prefix.partition("_")[2] if link.evaluation else _STAGES.get(prefix, prefix)
-        with link.evaluating(self, prefix) as loop:
-            begun = link.evaluations_begun
-            metrics = super().evaluate(*args, **kwargs)  # type: ignore[misc]
-            if link.evaluations_begun == begun:
-                loop.log_metrics(_without_prefix(metrics, prefix), stage or "val", "summary")
-        if link.training:
-            link.training.obey()
-        return metrics
+    def evaluate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        data, prefix = args[0] if args else kwargs.get("eval_dataset"), _prefix(args, kwargs, "eval")
+        several = isinstance(self.eval_dataset if data is None else data, dict)
+        kind = "test" if prefix == "test" else "validate"
+        with self._trainhooks.evaluating(self, kind, prefix, several) as metrics:
+            returned = super().evaluate(*args, **kwargs)  # type: ignore[misc]
+            metrics.update({} if several else returned or {})
+        return returned
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
-        prefix = _prefix(args, kwargs, "test")
-        with self._trainhooks.evaluating(self, "test") as loop:
+        with self._trainhooks.evaluating(self, "test", _prefix(args, kwargs, "test"), False) as metrics:
             output = super().predict(*args, **kwargs)  # type: ignore[misc]
-            loop.log_metrics(_without_prefix(output.metrics, prefix), _STAGES.get(prefix, prefix), "summary")
+            metrics.update(output.metrics or {})
         return output
+
+    def log(self, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        if evaluation := self._trainhooks.evaluation:
+            evaluation.metrics.update(logs)
+        super().log(logs, *args, **kwargs)  # type: ignore[misc]
 
 
 class _Training(TrainerCallback):  # type: ignore[misc]
@@ -156,9 +184,9 @@ class _Training(TrainerCallback):  # type: ignore[misc]
     def __init__(self, link: _Link, trainer: Any) -> None:
         self.link = link
         self.trainer = trainer
-        self.loop = link.loop(trainer, "fit")
+        self.loop = link.loop(trainer, "fit", self.catch_up)
         self.started = self.restored = self.sized = self.in_batch = self.awaiting_log = False
-        self.unlogged_batches = 0
+        self.unlogged_batches = self.steps_before_batch = 0
         self.unlogged_loss: Any = 0.0
         self.checkpoint = ""
 
@@ -199,17 +227,25 @@ class _Training(TrainerCallback):  # type: ignore[misc]
         return not self.obey()
 
     def end_iteration(self) -> None:
-        self.in_batch = self.awaiting_log = False
-        self.loop.end_iteration()
-        self.obey()
+        self.awaiting_log = False
+        if self.in_batch:
+            self.in_batch = False
+            self.loop.end_iteration()
+
+    def catch_up(self) -> None:
+        if self.trainer.state.global_step > self.steps_before_batch:
+            self.end_iteration()
 
     def on_substep_end(self, *args: Any, **kwargs: Any) -> None:
         self.end_iteration()
+        if not self.link.save_at_stop:  # a checkpoint holds no gradients, so wait for the optimizer's step
+            self.obey()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.awaiting_log = control.should_log
+        self.awaiting_log = control.should_log and self.in_batch
         if not self.awaiting_log:
             self.end_iteration()
+            self.obey()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Mapping[str, Any], **kwargs: Any) -> None:
         if self.link.evaluation or "total_flos" in logs or not self.started:
@@ -228,6 +264,7 @@ class _Training(TrainerCallback):  # type: ignore[misc]
             self.end_iteration()
         if not of_one_batch:
             self.loop.log_metrics(metrics, "train", "summary")
+        if "loss" in logs and not self.in_batch:  # the Trainer's own call, which all ranks make
             self.obey()
 
     def on_save(self, *args: Any, **kwargs: Any) -> None:
@@ -237,9 +274,3 @@ class _Training(TrainerCallback):  # type: ignore[misc]
 
 def _prefix(args: tuple[Any, ...], kwargs: Mapping[str, Any], default: str) -> str:
     return str(args[2] if len(args) > 2 else kwargs.get("metric_key_prefix", default))
-
-
-def _without_prefix(metrics: Mapping[str, Any] | None, prefix: str) -> dict[str, Any]:
-    return {
-        name.removeprefix(f"{prefix}_"): value for name, value in (metrics or {}).items() if name != "epoch"
-    }

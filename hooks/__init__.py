@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from ._discovery import require_extra
 from ._dispatch import PluginStats
-from ._errors import ConfigError, JournalError, PluginError, StateError
+from ._errors import ConfigError, JournalError, OtherRankError, StateError
 from ._logging import get_logger
 from ._loop import Loop
 from ._manager import Hooks
@@ -34,7 +34,7 @@ __all__ = [
     "JournalError",
     "JournalWriter",
     "Loop",
-    "PluginError",
+    "OtherRankError",
     "PluginStats",
     "Relay",
     "Run",

@@ -39,7 +39,7 @@ class Courier:
         self.defer_errors = defer_errors
         self.metrics_heard = bool(dispatcher.channels["on_metrics"].targets)
         self.busy = self.closed = self._open = False
-        self.outbox: deque[tuple[str, tuple[Any, ...]]] = deque()
+        self.outbox: deque[tuple[str, tuple[Any, ...], int]] = deque()  # hook, arguments, thread
         self.unwritten: list[str] = []
         self._thread = get_ident()
         self._warned: set[str] = set()
@@ -61,7 +61,7 @@ class Courier:
         """Let events through, now that every plugin on every rank has started."""
         self._open = True
         if params:
-            self.outbox.appendleft(("on_params", (params,)))
+            self.outbox.appendleft(("on_params", (params,), self._thread))
         self.flush()
 
     def deliver(self, send: Callable[..., None], *arguments: Any) -> None:
@@ -109,7 +109,7 @@ class Courier:
         if self.closed:
             self._warn_once("what is logged in or after on_run_end is dropped")
             return
-        self.outbox.append((hook, arguments))
+        self.outbox.append((hook, arguments, get_ident()))
         if self.idle:
             self.flush()
 
@@ -117,12 +117,12 @@ class Courier:
         run, outbox = self.run, self.outbox
         for path in [path for path in self.unwritten if "://" in path or os.path.exists(path)]:
             self.unwritten.remove(path)
-            outbox.append(("on_checkpoint", (redact(path),)))
+            outbox.append(("on_checkpoint", (redact(path) if "://" in path else path,), self._thread))
         self.busy = True
         try:
-            for _ in range(MAX_ECHO_ROUNDS):
-                for _ in range(len(outbox)):
-                    hook, arguments = outbox.popleft()
+            for _round in range(MAX_ECHO_ROUNDS):
+                for _note in range(len(outbox)):
+                    hook, arguments, _ = outbox.popleft()
                     counters = () if hook == "on_params" else (run.iteration, run.epoch)
                     self.dispatcher.channels[hook].send(run, *arguments, *counters)
                 if not outbox:
@@ -131,8 +131,12 @@ class Courier:
                     break
         finally:
             self.busy = False
-        outbox.clear()
-        self._warn_once("plugins keep answering what plugins emit; the echo was cut off")
+        # What other threads have sent meanwhile is no echo, and waits for the next event.
+        waiting = [outbox.popleft() for _ in range(len(outbox))]
+        kept = [note for note in waiting if note[2] != self._thread]
+        outbox.extendleft(reversed(kept))
+        if len(kept) < len(waiting):
+            self._warn_once("plugins keep answering what plugins emit; the echo was cut off")
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:

@@ -56,6 +56,7 @@ class Failures:
 
     def __init__(self) -> None:
         self.fatal: BaseException | None = None
+        self.raised: BaseException | None = None
         self._counts: dict[tuple[str, str], int] = {}
 
     def record(self, account: _Account, hook: str, error: BaseException) -> None:
@@ -72,13 +73,10 @@ class Failures:
         elif str(count).rstrip("0") == "1":
             log.error("plugin keeps failing", plugin=account.name, failures=count, error=account.last_error)
 
-    def take(self) -> BaseException | None:
-        fatal, self.fatal = self.fatal, None
-        return fatal
-
     def raise_fatal(self) -> None:
         if self.fatal is not None:
-            raise self.take()  # type: ignore[misc]
+            self.raised, self.fatal = self.fatal, None
+            raise self.raised
 
 
 class Channel:
@@ -239,9 +237,9 @@ class Dispatcher:
 
         def abandon(index: int, error: BaseException) -> None:
             failed = channel.targets[index]
-            self.silence(
-                {target.account.name for target in (failed, *channel.targets[channel.reached + 1 :])}
-            )
+            unstarted = {target.account for target in (failed, *channel.targets[channel.reached + 1 :])}
+            ending = self.channels["on_run_end"]
+            ending.targets = [target for target in ending.targets if target.account not in unstarted]
             failed.account.failures += 1
             failed.account.last_error = redact(f"on_run_start: {describe(error)}")
             raise error
@@ -254,11 +252,6 @@ class Dispatcher:
         channel = self.channels["on_run_end"]
         channel._events = 1
         channel.deliver((run, status, error), on_error=channel._failed)
-
-    def silence(self, names: set[str]) -> None:
-        """Leave these plugins out of `on_run_end`."""
-        channel = self.channels["on_run_end"]
-        channel.targets = [target for target in channel.targets if target.account.name not in names]
 
     def stats(self) -> dict[str, PluginStats]:
         calls = dict.fromkeys(self._accounts, 0)

@@ -15,7 +15,7 @@ class JournalError(ValueError):
     """A journal cannot be read. The message names the file, the line and the cause."""
 
 
-class PluginError(RuntimeError):
+class OtherRankError(RuntimeError):
     """A critical plugin failed on another rank, so this rank fails with it."""
 
 

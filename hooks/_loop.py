@@ -72,7 +72,7 @@ class Loop:
         self._started = self._in_epoch = False
         self._last_epoch_entered = 0
         # The state of `epochs` and `iterations`.
-        self._in_batch = self._left_early = False
+        self._in_batch = self._in_own_epoch = self._left_early = False
         self._batches_to_skip = 0
         self._outer_exception: BaseException | None = None
 
@@ -101,11 +101,13 @@ class Loop:
         ends that many batches early, and data without one is read as it comes.
         """
         self._catch_up()
-        own_epoch = not self._in_epoch
-        if own_epoch:
+        if self._in_own_epoch:  # left with a `break`
+            self.end_epoch()
+        if own_epoch := not self._in_epoch:
             if self.should_stop():
                 return
             self.start_epoch()
+            self._in_own_epoch = True
         progress = self._progress
         batches, count = _remainder(batches, self._batches_to_skip)
         last = None if count is None else progress.iteration + count
@@ -136,7 +138,8 @@ class Loop:
             scope = "batch" if self._in_batch and stage == "train" else "summary"
         courier = self._courier
         if scope == "summary" or courier.busy:
-            self._before_note()
+            if not (self._in_batch and stage == "system"):  # a measurement says nothing about the step
+                self._before_note()
             courier.post_metrics(metrics, stage)
         elif scope != "batch":
             raise ValueError(f"scope must be 'batch' or 'summary', not {scope!r}")
@@ -181,13 +184,14 @@ class Loop:
         if run.kind == "fit" and not hooks._restored:
             hooks._progress = Progress()
         if iteration is not None and iteration != hooks._progress.iteration:
-            hooks._progress = Progress(iteration, epoch, iteration)
+            hooks._progress, hooks._restored = Progress(iteration, epoch, iteration), False
         self._progress = progress = hooks._progress
         run._iteration, run._epoch = progress.iteration, progress.epoch
         run.resumed = hooks._restored or (run.kind == "fit" and progress.iteration > 0)
         if self._synced:
             run.id = _ranks.exchange(run.id)[0]
-        hooks._running, hooks._restored = self, False
+        hooks._running = self
+        hooks._restored &= run.kind != "fit"  # a validation may come between the load and the training
         self._started, self._outer_exception = True, sys.exception()
         try:
             self._courier.start_plugins()
@@ -238,13 +242,18 @@ class Loop:
         stopping = self._stop_agreed if self._synced else self.run.stop_reason is not None
         self._leave_epoch(finished=not stopping)
 
-    def should_stop(self) -> bool:
-        """Whether training must end now. Ranks agree in here, so all must call it at the same places."""
+    def should_stop(self, *, sync: bool = False) -> bool:
+        """Whether training must end now. Ranks agree in here, so all must call it at the same places.
+
+        With `sync` they agree at once, as they should before a checkpoint replaces an older one.
+        """
         if not self._synced:
-            return self.run.stop_reason is not None
-        if self._sync_due:
+            return self.run.stop_reason is not None or self._failures.raised is not None
+        if sync:
+            self._catch_up()
+        if sync or self._sync_due:
             self._agree()
-        return self._stop_agreed
+        return self._stop_agreed or self._failures.raised is not None
 
     def end(self, status: Status | None = None, error: BaseException | None = None) -> None:
         """End the run, once. Without `status` it follows from `error` and from any `run.stop()`.
@@ -260,6 +269,8 @@ class Loop:
                 self.start()
         if self._courier.closed or not self._started:
             return
+        if error is None and self._failures.raised is not None:  # the user's handler swallowed it
+            status, error = None, self._failures.raised
         if error is not None or status in ("failed", "interrupted"):
             self._finish(status or ("failed" if isinstance(error, Exception) else "interrupted"), error)
             return
@@ -286,7 +297,8 @@ class Loop:
             progress = self._progress
             progress.epoch_finished |= finished
             self.run._iteration = progress.iteration
-            self._in_epoch, self._in_batch, self._sync_due = False, False, self._synced
+            self._in_epoch = self._in_batch = self._in_own_epoch = False
+            self._sync_due = self._synced
             self._courier.deliver(self._channels["on_epoch_end"].send, progress.epoch, progress.iteration)
 
     def _before_note(self) -> None:
@@ -323,6 +335,9 @@ class Loop:
             self._courier.close(status, error)
         finally:
             self._hooks._running, self._hooks._stats = None, dispatcher.stats()
+            self._failures.raised = None
+            if error is not None:
+                self._failures.fatal = None  # its traceback would keep the trainer alive
         dispatcher.log_summary(costs=self.run.rank == 0)
 
     def _misuse(self, otherwise: str = "") -> RuntimeError:

@@ -133,9 +133,14 @@ class Hooks:
                 self._plugins[name].load_state_dict(saved)
             else:
                 log.warning("saved state ignored: its plugin is not active", plugin=name)
-        # A rollback in mid-run restores the plugins, but a run's counters never go back.
-        if not self._running:
+        if self._running:
+            log.warning("state loaded in mid-run: the counters go on as they were; to resume, load it before")
+        else:
             self._progress, self._restored = progress, True
+
+    def __contains__(self, name: str) -> bool:
+        """Whether a plugin of this name is active."""
+        return name in self._plugins
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_manager": None, "_running": None}

@@ -49,7 +49,9 @@ class MetricConverter:
             if name in numbers:
                 self._skip(name, "two values have this name; rename one")
             elif torch is not None and isinstance(value, torch.Tensor):
-                if value.numel() != 1 or value.is_complex() or value.is_meta:
+                # A short last batch must not turn predictions into a metric.
+                is_data = value.numel() != 1 or (name in self._warned and value.dim() > 0)
+                if is_data or value.is_complex() or value.is_meta:
                     self._skip(
                         name, f"a {value.dtype} tensor of shape {tuple(value.shape)} is not one number"
                     )

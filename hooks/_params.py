@@ -49,6 +49,10 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
         return vars(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return dict(zip(value._fields, value, strict=True))
+    if hasattr(type(value), "model_fields") and hasattr(value, "model_dump"):  # pydantic
+        return dict(value)
     return None
 
 
@@ -65,7 +69,8 @@ class _Copier:
         if value is None or isinstance(value, bool):
             return value
         fields = _fields(value)
-        if fields is None and is_secret_name(name) and value != "":
+        is_secret = is_secret_name(name)
+        if is_secret and fields is None and value != "":
             return MASK
         if isinstance(value, str | os.PathLike):
             return redact(str(value))
@@ -75,7 +80,8 @@ class _Copier:
             return f"<{type(value).__name__} that contains itself or lies deeper than {MAX_DEPTH} levels>"
         parents = (*parents, id(value))
         if fields is not None:
-            return {str(key): self.copy(item, str(key), parents) for key, item in fields.items()}
+            # All that lies below a secret's name goes by that name.
+            return {str(k): self.copy(v, name if is_secret else str(k), parents) for k, v in fields.items()}
         if hasattr(value, "tolist") and isinstance(getattr(value, "shape", None), tuple):
             if math.prod(value.shape) > MAX_ITEMS or getattr(value, "is_meta", False):
                 return f"<{type(value).__name__} of shape {tuple(value.shape)}>"

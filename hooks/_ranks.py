@@ -7,7 +7,7 @@ import sys
 from typing import Any, TypeVar
 
 from ._dispatch import Failures
-from ._errors import PluginError, describe
+from ._errors import OtherRankError, describe
 from ._secrets import redact
 
 T = TypeVar("T")
@@ -52,8 +52,8 @@ def agree(failures: Failures, stop_reason: str | None) -> str | None:
     """Raise on every rank if a plugin failed on any. Otherwise return the lowest rank's reason to stop."""
     failure = None if failures.fatal is None else redact(describe(failures.fatal))
     news = exchange(None if failure is None and stop_reason is None else (failure, stop_reason))
-    failures.raise_fatal()
     for rank, (failure, _) in news.items():
-        if failure is not None:
-            raise PluginError(f"a plugin failed on rank {rank}: {failure}")
+        if failure is not None and failures.fatal is None:
+            failures.fatal = OtherRankError(f"a plugin failed on rank {rank}: {failure}")
+    failures.raise_fatal()
     return news[min(news)][1] if news else None

@@ -22,6 +22,10 @@ EVENTS = tuple(name for name in HOOK_ARGUMENTS if name.startswith("on_"))
 def register(plugins: Mapping[str, object]) -> pluggy.PluginManager:
     manager = pluggy.PluginManager("trainhooks")
     manager.add_hookspecs(specs)
+    listed = list(plugins.values())
+    for index, name in enumerate(plugins):
+        if listed[index] in listed[:index]:
+            raise ConfigError(f"plugin {name!r} equals an earlier one, which pluggy refuses: remove one")
     # pluggy calls the last registered first.
     for name, plugin in reversed(list(plugins.items())):
         hooks_of(name, plugin, manager)

@@ -15,14 +15,14 @@ class Monitor:
     """Logs `system` metrics for rank 0 at an interval and at each epoch's end.
 
     Args:
-        seconds: The time between reports.
+        interval: The seconds between reports.
     """
 
-    def __init__(self, *, seconds: float = 10.0) -> None:
+    def __init__(self, *, interval: float = 10.0) -> None:
         require_extra("monitor", "psutil")
-        if not (isinstance(seconds, int | float) and seconds >= 0):
-            raise ConfigError(f"monitor's 'seconds' must be a number of 0 or more, not {seconds!r}")
-        self._seconds = seconds
+        if not (isinstance(interval, int | float) and interval >= 0):
+            raise ConfigError(f"monitor's 'interval' must be 0 or more seconds, not {interval!r}")
+        self._interval = interval
         self._since = self._last_iteration_ended = self._collection_began = self._collecting = 0.0
         self._since_iteration = 0
 
@@ -38,7 +38,7 @@ class Monitor:
     @hookimpl
     def on_iteration_end(self, run: Run) -> None:
         self._last_iteration_ended = now = time.perf_counter()
-        if now - self._since >= self._seconds:
+        if now - self._since >= self._interval:
             self._report(run)
 
     @hookimpl

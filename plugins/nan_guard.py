@@ -22,7 +22,9 @@ class NanGuard:
     all_ranks = True
     critical = True
 
-    def __init__(self, *, action: Literal["fail", "stop"] = "fail", ignore: Collection[str] = ()) -> None:
+    def __init__(
+        self, *, action: Literal["fail", "stop"] = "fail", ignore: Collection[str] | str = ()
+    ) -> None:
         if action not in ("fail", "stop"):
             raise ConfigError(f"nan-guard's 'action' must be 'fail' or 'stop', not {action!r}")
         self._action = action

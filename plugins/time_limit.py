@@ -20,13 +20,13 @@ class TimeLimit:
     """Stops at a wall-time budget or on a signal.
 
     Args:
-        seconds: The budget, from the start of this process's first run. It is not saved in checkpoints.
+        seconds: The budget, from this plugin's first run in this process. Checkpoints do not save it.
         signals: Names of signals that ask for a stop, such as `SIGTERM` or `SIGUSR1`.
     """
 
     all_ranks = True
 
-    def __init__(self, seconds: float | None = None, *, signals: Collection[str] = ()) -> None:
+    def __init__(self, seconds: float | None = None, *, signals: Collection[str] | str = ()) -> None:
         if seconds is None and not signals:
             raise ConfigError("time-limit needs 'seconds', or 'signals' such as [\"SIGTERM\"]")
         if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):

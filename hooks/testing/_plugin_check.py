@@ -102,6 +102,7 @@ def _stopped_run(new: Callable[[], Hooks]) -> None:
 def _resumed_run(new: Callable[[], Hooks]) -> None:
     first, second = new(), new()
     with _running(first) as loop:
+        fresh = first.state_dict()["plugins"]
         _train(loop)
         saved = first.state_dict()
     second.load_state_dict(saved)
@@ -113,6 +114,8 @@ def _resumed_run(new: Callable[[], Hooks]) -> None:
             f"{restored['plugins']}"
         )
     with _running(second) as loop:
+        if second.state_dict()["plugins"] == fresh != saved["plugins"]:
+            raise Finding("on_run_start wiped the state that was restored; reset it only if not run.resumed")
         _train(loop, epochs=3)
 
 

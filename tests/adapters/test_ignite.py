@@ -249,3 +249,68 @@ def test_evaluators_must_be_named_and_distinct():
         attached(evaluators=[evaluator])
     with pytest.raises(ConfigError, match="given twice"):
         attached(evaluators={"val": evaluator, "test": evaluator})
+
+
+@pytest.mark.parametrize(
+    ("event", "act", "saved_on", "expected"),
+    [
+        (
+            Events.ITERATION_COMPLETED,
+            Engine.interrupt,
+            Events.INTERRUPT,
+            "( [ 1 2 save interrupted ) ( [ 3 ] completed )",
+        ),
+        (Events.ITERATION_STARTED, Engine.terminate, Events.TERMINATE, "( [ 1 save ] stopped )"),
+        (
+            Events.ITERATION_STARTED,
+            Engine.terminate_epoch,
+            Events.EPOCH_COMPLETED,
+            "( [ 1 save ] completed )",
+        ),
+        (Events.ITERATION_STARTED, id, Events.ITERATION_STARTED(once=2), "( [ 1 save 2 3 ] completed )"),
+    ],
+)
+def test_a_checkpoint_on_any_event_neither_hides_nor_invents_a_batch(
+    event, act, saved_on, expected, tmp_path
+):
+    engine, recorder = attached()
+    engine.add_event_handler(event(once=2), lambda e: act(e))
+    engine.add_event_handler(saved_on, Checkpoint({"model": Model()}, DiskSaver(tmp_path)))
+    for _ in range(expected.count("(")):
+        engine.run([1.0] * 3)
+    assert outline(recorder) == expected
+    assert len(recorder.series("loss")) == recorder.events[-1].iteration
+
+
+@pytest.mark.parametrize("same_hooks", [True, False])
+def test_two_trainers_may_share_an_evaluator(same_hooks):
+    evaluator, recorder = Engine(echo), Recorder()
+    Average().attach(evaluator, "accuracy")
+    hooks, trainers = Hooks([recorder]), [Engine(echo), Engine(echo)]
+    IgniteAdapter(hooks).attach(trainers[0], {"val": evaluator})
+    IgniteAdapter(hooks if same_hooks else Hooks()).attach(trainers[1], {"other": evaluator})
+    trainers[0].add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run([1.0]))
+    trainers[0].run([1.0])
+    assert outline(recorder) == "( [ 1 val ] completed )"
+
+
+def test_a_handler_that_swallows_a_guards_error_does_not_save_the_run():
+    recorder, engine = Recorder(), Engine(echo)
+    IgniteAdapter(Hooks([recorder, "nan-guard"])).attach(engine)
+    engine.add_event_handler(Events.EXCEPTION_RAISED, lambda e, error: None)
+    engine.run([1.0, float("nan"), 1.0], max_epochs=2)
+    assert (outline(recorder), engine.state.iteration) == ("( [ 1 ] failed )", 2)
+
+
+def test_what_is_written_to_an_alias_of_the_metrics_is_kept():
+    engine, _ = attached()
+    alias = engine.state.metrics
+    engine.add_event_handler(Events.COMPLETED, lambda: alias.update(lr=0.1))
+    engine.run([1.0])
+    assert engine.state.metrics == {"lr": 0.1}
+
+
+def test_a_last_batch_of_one_row_does_not_make_predictions_a_metric():
+    engine, recorder = attached(lambda engine, rows: {"loss": 1.0, "y_pred": torch.ones(rows)})
+    engine.run([4, 1])
+    assert (len(recorder.series("loss")), recorder.series("y_pred")) == (2, [])

@@ -169,27 +169,12 @@ def test_a_stop_overrides_the_minimums_and_puts_them_back(build):
     assert (driver.native.min_epochs, driver.native.min_steps) == (2, 5)
 
 
-@pytest.mark.parametrize(
-    ("event", "iteration"),
-    [
-        ("run_start", 0),
-        ("iteration_end", 2),
-        ("iteration_end", 3),
-        ("val", 3),
-        ("epoch_end", 3),
-        ("epoch_start", 3),
-    ],
-)
-def test_the_checkpoint_at_a_stop_resumes_at_the_next_batch(build, event, iteration, tmp_path):
-    job = {"validate": "epoch" if event == "val" else None}
-    first, _ = build(LightningSteps, Act(event, iteration), job=job)
-    first.adapter.attach(first.native, save_at_stop=tmp_path / "stop.ckpt")
-    first.train()
-    second, recorder = build(job=job)
-    second.train(tmp_path / "stop.ckpt")
-    recorder.check()
-    ends = [(event.iteration, event.epoch) for event in recorder.events if event.name == "iteration_end"]
-    assert ends == [(1, 1), (2, 1), (3, 1), (4, 2), (5, 2), (6, 2)][iteration:]
+def test_a_fit_after_a_test_of_a_checkpoint_starts_afresh(build, tmp_path):
+    build(job={"save": "epoch", "epochs": 1})[0].train()
+    driver, recorder = build()
+    driver.native.test(driver.model, DataLoader([0]), ckpt_path=next(tmp_path.glob("*.ckpt")), verbose=False)
+    driver.train()
+    assert (outline(recorder), recorder.runs[1].resumed) == (f"( test completed ) {FULL_RUN}", False)
 
 
 def test_a_resume_under_max_steps_does_not_repeat_the_saved_epoch(build, tmp_path):

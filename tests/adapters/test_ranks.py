@@ -76,3 +76,11 @@ def test_both_ranks_end_together(launcher, framework, scenario, launch):
         assert cause in (end["error"] or end["reason"]) if cause else not end["reason"]
     assert first["id"] == second["id"]
     assert (heard("first", 0), heard("first", 1)) == ([first], [])
+
+
+@pytest.mark.parametrize("framework", ["lightning", "transformers"])
+def test_a_guard_on_one_rank_fails_the_run_before_the_next_checkpoint(framework, launch):
+    folder = launch("torchrun")
+    end = json.loads((folder / f"{framework}-nan before a checkpoint-all-0.jsonl").read_text())
+    assert (end["status"], end["iteration"], end["error"].split(":")[0]) == ("failed", 6, "OtherRankError")
+    assert not [path for path in folder.glob("checkpoints/**/*") if path.is_file()]

@@ -280,3 +280,30 @@ def test_attaching_makes_no_reference_cycle(framework, tmp_path):
         assert freed(hooks, collect=True) == [True, True], "the hooks keep them alive"
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("event", "iteration", "accumulate", "saved_at"),
+    [
+        ("run_start", 0, 1, 0),
+        ("iteration_end", 2, 1, 2),
+        ("iteration_end", 1, 2, 2),
+        ("iteration_end", 4, 1, 4),
+        ("val", 4, 1, 4),
+        ("epoch_end", 4, 1, 4),
+        ("epoch_start", 4, 1, 4),
+    ],
+)
+@pytest.mark.parametrize("framework", [*LIGHTNING, "transformers"])
+def test_the_checkpoint_at_a_stop_resumes_at_the_next_batch(
+    framework, event, iteration, accumulate, saved_at, tmp_path
+):
+    job = {"values": FOUR, "accumulate": accumulate, "validate": "epoch" if event == "val" else None}
+    first, recorder = DRIVERS[framework](Hooks([Act(event, iteration)]), Job(tmp_path, **job)), Recorder()
+    first.adapter.attach(first.native, save_at_stop=framework == "transformers" or tmp_path / "stop.ckpt")
+    first.train()
+    (checkpoint,) = tmp_path.iterdir()
+    DRIVERS[framework](Hooks([recorder]), Job(tmp_path, **job)).train(checkpoint)
+    recorder.check()
+    ends = [(event.iteration, event.epoch) for event in recorder.events if event.name == "iteration_end"]
+    assert ends == [(n, 1 if n <= 4 else 2) for n in range(saved_at + 1, 9)]

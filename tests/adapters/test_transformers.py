@@ -1,7 +1,7 @@
 import math
 
 import torch
-from transformers import EarlyStoppingCallback
+from transformers import EarlyStoppingCallback, TrainerCallback
 
 from tests.support.frameworks import Job, Transformers, outline
 from trainhooks import Hooks
@@ -92,3 +92,23 @@ def test_resume_from_the_last_checkpoint(tmp_path):
     driver, recorder = build(tmp_path, restore_callback_states_from_checkpoint=True)
     driver.native.train(resume_from_checkpoint=True)
     assert outline(recorder) == "( [ 4 5 6 val ] completed )"
+
+
+def test_callbacks_may_evaluate_predict_and_log(tmp_path):
+    driver, recorder = build(tmp_path, {"epochs": 1})
+    trainer = driver.native
+
+    class Busy(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            if state.global_step == 2:
+                trainer.evaluate([0.0], metric_key_prefix="probe")
+
+        def on_evaluate(self, args, state, control, metrics, **kwargs):
+            if "eval_loss" in metrics:
+                trainer.predict([0.0])
+                trainer.log({"eval_bleu": 0.5})
+
+    trainer.add_callback(Busy())
+    driver.train()
+    assert outline(recorder) == "( [ 1 2 probe 3 test val ] completed )"
+    assert (recorder.series("bleu", "val"), recorder.series("accuracy", "val")) == ([(3, 0.5)], [(3, 4.25)])

@@ -159,3 +159,40 @@ def test_no_order_of_calls_breaks_the_grammar(calls):
             with contextlib.suppress(RuntimeError):
                 CALLS[call](loop)
     assert sum("run_end" in line for line in recorder.trace()) == 1
+
+
+def test_each_call_of_iterations_is_an_epoch_even_after_a_break():
+    with running() as (loop, recorder):
+        for _ in range(2):
+            for _ in loop.iterations("abc"):
+                break
+    assert outline(recorder) == "( [ 1 ] [ 2 ] completed )"
+
+
+def test_a_measurement_before_the_step_does_not_end_the_batch():
+    with running() as (loop, recorder):
+        for _ in loop.iterations([0]):
+            loop.log_metrics({"wait": 1}, "system")
+            loop.log_metrics({"loss": 2})
+    assert "e1 i1 metrics train batch loss=2" in recorder.trace()
+
+
+def test_a_busy_thread_is_no_echo(caplog):
+    class Sampler:
+        @hookimpl
+        def on_metrics(self, run, metrics):
+            if metrics["n"] < 12:
+                thread = threading.Thread(target=run.log_metrics, args=({"n": metrics["n"] + 1},))
+                thread.start()
+                thread.join()
+
+    with running(Sampler()) as (loop, recorder):
+        loop.log_metrics({"n": 0}, "system")
+    assert (len(recorder.series("n", "system")), caplog.text) == (13, "")
+
+
+def test_a_checkpoints_path_is_never_masked(tmp_path, monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", tmp_path.name)
+    with running() as (loop, recorder):
+        loop.log_checkpoint(tmp_path)
+    assert recorder.events[1].details["path"] == str(tmp_path)

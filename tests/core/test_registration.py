@@ -143,6 +143,7 @@ def test_the_environment_adds_and_removes_plugins(monkeypatch, caplog):
     hooks = Hooks([collector, Recorder(), "comet"])
     assert repr(hooks) == "Hooks(['gc', 'log'])"
     assert hooks.plugin("gc") is collector
+    assert ("log" in hooks, "comet" in hooks) == (True, False)
     assert "Did you mean 'log'" in caplog.text
 
 

@@ -100,3 +100,19 @@ def test_hooks_pickle_before_in_and_after_a_run():
     copy = pickle.loads(pickle.dumps(hooks))
     train(copy)
     assert (hooks.plugin("Counter").count, copy.plugin("Counter").count) == (2, 8)
+
+
+def test_a_validation_may_come_between_the_load_and_the_training():
+    first = Hooks([Act("iteration_end", 4)])
+    train(first)
+    second = restored(first.state_dict())
+    with second.loop("validate"):
+        pass
+    assert (train(second), train(second)) == ("bc", "abcabc")
+
+
+def test_loading_in_mid_run_is_reported(caplog):
+    hooks = Hooks()
+    with hooks.loop():
+        hooks.load_state_dict(hooks.state_dict())
+    assert "load it before" in caplog.text

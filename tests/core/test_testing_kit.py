@@ -75,6 +75,14 @@ class Forgets(StateNeedsAStart):
         pass
 
 
+class Wipes(StateNeedsAStart):
+    count = 0
+
+    @hookimpl
+    def on_iteration_end(self):
+        self.count += 1
+
+
 class WorksOnce:
     used = False
 
@@ -98,6 +106,7 @@ class Unmarked:
         (AssumesABatch, "step fails.*on_run_end: AttributeError"),
         (StateNeedsAStart, "rank 1: it raised AttributeError"),
         (Forgets, "resumed run: load_state_dict did not restore"),
+        (Wipes, "resumed run: on_run_start wiped the state"),
         (WorksOnce, "second run"),
         (Unmarked, "put @hookimpl above it"),
     ],

@@ -7,6 +7,7 @@ import math
 import weakref
 from fractions import Fraction
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -216,3 +217,32 @@ def test_log_lines_mask_secrets_and_keep_text_on_one_line(monkeypatch, caplog):
         [r"refused key=*** name='a\nb\x1b[0m' event=0.5"],
     )
     assert redact("GET /f?X-Amz-Signature=abc&x=1 hf_" + "a" * 34) == "GET /f?X-Amz-Signature=***&x=1 ***"
+
+
+class Account(NamedTuple):
+    user: str
+    api_key: str
+
+
+class Client:
+    def __str__(self):
+        return "Client(timeout=300000, api_key='SEKRET12345')"
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"credentials": {"key": "SEKRET12345"}},
+        {"api_keys": ["SEKRET12345"]},
+        {"wandb_token": "SEKRET12345", "openai_key": "SEKRET12345"},
+        {"account": Account("me", "SEKRET12345")},
+        {"client": Client()},
+        {"argv": ["--password=SEKRET12345"], "json": '{"secret": "SEKRET12345"}'},
+        {"repo": "https://SEKRET12345@example.invalid/a.git"},
+    ],
+    ids=lambda params: next(iter(params)),
+)
+def test_a_secret_is_masked_wherever_it_hides(params):
+    found = str(params_of(params))
+    assert "***" in found
+    assert "SEKRET" not in found

@@ -86,7 +86,7 @@ def test_time_limit_on_sigterm(train):
 
 def test_monitor(train):
     callbacks = list(gc.callbacks)
-    train(At(5, lambda: gc.collect(0)), Monitor(seconds=3600))
+    train(At(5, lambda: gc.collect(0)), Monitor(interval=3600))
     for name in ("iterations_per_second", "memory_mb"):
         assert [(n, value > 0) for n, value in train.recorder.series(name, "system")] == [
             (3, True),
@@ -174,7 +174,7 @@ def test_a_forked_child_still_dies_of_sigterm():
         (TimeLimit, {}, "needs 'seconds'"),
         (TimeLimit, {"seconds": "1h"}, "a number above 0"),
         (TimeLimit, {"signals": ["SIGKILL"]}, "cannot catch"),
-        (Monitor, {"seconds": -1}, "0 or more"),
+        (Monitor, {"interval": -1}, "0 or more"),
     ],
 )
 def test_wrong_options_are_refused(plugin, options, message):

@@ -67,6 +67,7 @@ SCENARIOS = {
     "cannot start": lambda: [Act("run_start", 0, rank=0, error=OSError("no disk"))],
     "early-stop": lambda: [EarlyStop("accuracy", patience=1, min_delta=100)],
     "nan-guard": lambda: [OnRankOne("nan"), NanGuard()],
+    "nan before a checkpoint": lambda: [OnRankOne("nan"), NanGuard()],
     "time-limit": lambda: [OnRankOne("signal"), TimeLimit(signals=["SIGUSR1"])],
 }
 
@@ -82,7 +83,10 @@ def run(framework, scenario, folder, **options):
     witnesses = [Witness(f"{name}-all", all_ranks=True), Witness(f"{name}-first", all_ranks=False)]
     hooks = Hooks([*witnesses, *SCENARIOS[scenario]()], sync_every=SYNC_EVERY)
     shards_by_itself = framework in ("lightning", "transformers")
-    job = Job(folder, epochs=3, values=(1.0,) * BATCHES * (2 if shards_by_itself else 1))
+    save = 6 if scenario == "nan before a checkpoint" and shards_by_itself else None
+    job = Job(
+        folder / "checkpoints", save=save, epochs=3, values=(1.0,) * BATCHES * (2 if shards_by_itself else 1)
+    )
     if framework == "lightning":
         driver = Lightning(hooks, job, SyncedSteps, devices=2, **{"strategy": "ddp", **options})
     else:
