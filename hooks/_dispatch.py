@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from time import perf_counter
@@ -11,14 +10,10 @@ from typing import Any, NamedTuple
 import pluggy
 
 from ._errors import describe
+from ._fast_path import compile_calls
 from ._logging import get_logger
 from ._registry import EVENTS, HOOK_ARGUMENTS, arguments_of
 from ._secrets import redact
-
-# Events that come faster than this are timed one in `_STRIDE`, a prime, so as not to fall in step
-# with a plugin that works every Nth time. Slower ones, as in any real training, are all timed.
-_FAST_EVENT_SECONDS = 500e-6
-_STRIDE = 97
 
 log = get_logger("trainhooks")
 
@@ -86,45 +81,25 @@ class Channel:
         self.hook = hook
         self.targets = targets
         self._failures = failures
-        self.reached = self._events = 0
-        self._last_timed = 0.0
-        self._stride = 1
-        self._wraps = any(target.is_wrapper for target in targets)
-        build = _compile(len(HOOK_ARGUMENTS[hook]), tuple(target.positions for target in targets))
+        self.reached = self._delivered = 0
+        build = compile_calls(len(HOOK_ARGUMENTS[hook]), tuple(target.positions for target in targets))
         self.send: Callable[..., None]
-        self.send, self._clocked, self._untimed_left = build(
-            self._timed, self._failed, [t.account for t in targets], *(t.function for t in targets)
+        self.send, self._sent = build(
+            self.failed, [t.account for t in targets], [t.function for t in targets]
         )
+        if any(target.is_wrapper for target in targets):
+            self.send = self.deliver
 
     @property
     def events(self) -> int:
-        return self._events - int(self._untimed_left())
+        return self._delivered + int(self._sent())
 
-    def _failed(self, index: int, error: BaseException) -> None:
+    def failed(self, index: int, error: BaseException) -> None:
         self._failures.record(self.targets[index].account, self.hook, error)
 
-    def _timed(self, *arguments: Any) -> int:
-        """Deliver with a clock running, and return how many events may now go without."""
-        now = perf_counter()
-        weight = self._stride
-        fast = now - self._last_timed < weight * _FAST_EVENT_SECONDS
-        self._last_timed = now
-        self._events += 1
-        if self._wraps:
-            self.deliver(arguments, weight)
-        else:
-            self._clocked(weight, *arguments)
-        self._stride = _STRIDE if fast and self._events > _STRIDE and not self._wraps else 1
-        self._events += self._stride - 1
-        return self._stride - 1
-
-    def deliver(
-        self,
-        arguments: tuple[Any, ...],
-        weight: int = 1,
-        on_error: Callable[[int, BaseException], None] | None = None,
-    ) -> None:
+    def deliver(self, *arguments: Any, on_error: Callable[[int, BaseException], None] | None = None) -> None:
         """The general path, which also runs wrappers. A wrapper's `yield` gives the others' results."""
+        self._delivered += 1
         results: list[Any] = []
         suspended: list[tuple[int, Generator[None, Any, Any]]] = []
 
@@ -134,11 +109,11 @@ class Channel:
                 try:
                     return step(*values)
                 finally:
-                    self.targets[index].account.seconds += (perf_counter() - start) * weight
+                    self.targets[index].account.seconds += perf_counter() - start
             except BaseException as error:
                 if on_error is None and not isinstance(error, Exception):
                     raise
-                (on_error or self._failed)(index, error)
+                (on_error or self.failed)(index, error)
                 return None
 
         for index, target in enumerate(self.targets):
@@ -165,46 +140,6 @@ def _leave_wrapper(wrapper: Generator[None, Any, Any], results: list[Any]) -> No
     except StopIteration:
         return
     raise RuntimeError("a wrapper must yield once, but this one yielded again")
-
-
-@functools.lru_cache(maxsize=256)
-def _compile(arity: int, signatures: tuple[tuple[int, ...], ...]) -> Callable[..., Any]:
-    """Write the calls out, as `dataclasses` does: a loop that unpacks arguments costs three times as much.
-
-    The source is made of numbers and fixed words only.
-    """
-    everything = ", ".join(f"a{position}" for position in range(arity))
-    lines = [
-        f"def build(timed, failed, accounts, {''.join(f'f{index}, ' for index in range(len(signatures)))}):",
-        "    untimed = 0",
-        f"    def send({everything}):",
-        "        nonlocal untimed",
-    ]
-    if signatures:
-        lines += [
-            "        if not untimed:",
-            f"            untimed = timed({everything})",
-            "            return",
-            "        untimed -= 1",
-        ]
-    # Every event of real training is timed, on caches that the step has left cold, so write that out too.
-    clocked = [f"    def clocked(weight, {everything}):", "        pass"]
-    for index, positions in enumerate(signatures):
-        call = f"f{index}({', '.join(f'a{position}' for position in positions)})"
-        on_error = f"        except Exception as error: failed({index}, error)"
-        lines += [f"        try: {call}", on_error]
-        clocked += [
-            "        start = perf_counter()",
-            "        try:",
-            f"            try: {call}",
-            f"            finally: accounts[{index}].seconds += (perf_counter() - start) * weight",
-            on_error,
-        ]
-    lines += [*clocked, "    return send, clocked, lambda: untimed"]
-    namespace: dict[str, Any] = {}
-    exec(compile("\n".join(lines), "<trainhooks dispatch>", "exec"), globals(), namespace)
-    build: Callable[..., Any] = namespace["build"]
-    return build
 
 
 class Dispatcher:
@@ -244,14 +179,12 @@ class Dispatcher:
             failed.account.last_error = redact(f"on_run_start: {describe(error)}")
             raise error
 
-        channel._events = 1
-        channel.deliver((run,), on_error=abandon)
+        channel.deliver(run, on_error=abandon)
 
     def end(self, run: object, status: str, error: BaseException | None) -> None:
         """Deliver `on_run_end` to every started plugin, even if Ctrl-C lands in one of them."""
         channel = self.channels["on_run_end"]
-        channel._events = 1
-        channel.deliver((run, status, error), on_error=channel._failed)
+        channel.deliver(run, status, error, on_error=channel.failed)
 
     def stats(self) -> dict[str, PluginStats]:
         calls = dict.fromkeys(self._accounts, 0)

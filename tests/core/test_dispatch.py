@@ -129,7 +129,8 @@ def test_only_all_ranks_plugins_hear_other_ranks(monkeypatch):
 
 def test_the_summary_shows_where_the_time_went(monkeypatch, caplog):
     clock = [0.0]
-    monkeypatch.setattr("trainhooks._dispatch.perf_counter", lambda: clock[0])
+    for module in ("_dispatch", "_fast_path"):
+        monkeypatch.setattr(f"trainhooks.{module}.perf_counter", lambda: clock[0])
 
     class Sometimes:
         @hookimpl
