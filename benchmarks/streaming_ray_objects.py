@@ -22,7 +22,8 @@ def main():
                     lambda: from_huggingface(mapped, override_num_blocks=1), ROWS
                 ),
             },
-            rounds=2,
+            rounds=3,
+            slow=["from_huggingface, one block"],
         )
         target("against from_huggingface at its best", ratios["from_huggingface, one block"], at_least=3)
 
@@ -33,7 +34,8 @@ def main():
                 "trainhooks": timed(lambda: read(shuffled).to_ray(), ROWS),
                 "from_huggingface": timed(lambda: from_huggingface(shuffled), ROWS),
             },
-            rounds=2,
+            rounds=3,
+            slow=["from_huggingface"],
         )
         target("against from_huggingface", ratios["from_huggingface"], at_least=20)
 

@@ -155,7 +155,7 @@ def keeps_count(tree: Step) -> bool:
 
 
 def runs_python(tree: Step) -> bool:
-    return any(type(step) in _MAPS or (type(step) in _LEAVES and not is_ours(step)) for step in walk(tree))
+    return any(type(step) in _MAPS or (type(step) in _LEAVES and not _is_ours(step)) for step in walk(tree))
 
 
 def split(step: Step, columns: Sequence[str] | None, leaves: Leaves) -> list[Part]:
@@ -236,7 +236,14 @@ def leaf_of(tables: Callable[[], Iterator[pa.Table]]) -> Step:
     return steps.ArrowExamplesIterable(_Numbered(tables), {})
 
 
-def is_ours(leaf: Step) -> bool:
+def with_leaf(tree: Step, tables: Callable[[], Iterator[pa.Table]]) -> Step:
+    """The steps of one part of a split, over other rows."""
+    return (
+        leaf_of(tables) if type(tree) in _LEAVES else _with_input(tree, with_leaf(tree.ex_iterable, tables))
+    )
+
+
+def _is_ours(leaf: Step) -> bool:
     return isinstance(getattr(leaf, "generate_tables_fn", None), _Numbered)
 
 

@@ -37,7 +37,9 @@ def retrying(action: Callable[[], T], name: str, retries: int) -> T:
         # Raised outside the handler: the client's own error shows the whole URL, and does not pickle.
         response = getattr(fault, "response", None)
         status = None if response is None else response.status_code
-        cause = f"{type(fault).__name__}: {fault}" if status is None else _describe(response)
+        # A malformed header is quoted in the client's message, and may be a secret.
+        detail = "a malformed request" if isinstance(fault, httpx2.LocalProtocolError) else fault
+        cause = f"{type(fault).__name__}: {detail}" if status is None else _describe(response)
         if not (isinstance(fault, _TRANSIENT) or status in (408, 429) or (status or 0) >= 500):
             kinds = {401: PermissionError, 403: PermissionError, 404: FileNotFoundError}
             raise kinds.get(status or 0, OSError)(f"Cannot read {name}: {cause}")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -110,28 +109,42 @@ class IterableSource(Source):
                     "features= to load_dataset, or give read_dataset the files themselves."
                 )
             for piece in row_groups(shard, chosen=chosen):
-                parts.append((internals.leaf_of(partial(_cast, piece, schema)), piece.name, piece))
+                stored = _Cast(piece, schema)
+                parts.append((internals.leaf_of(stored.tables), piece.name, stored))
         return parts
 
 
-def _cast(piece: Piece, schema: pa.Schema) -> Iterator[pa.Table]:
-    for table in piece.tables():
-        present = set(table.schema.names)
-        arrays = []
-        for field in schema:
-            if field.name not in present:
-                arrays.append(pa.nulls(table.num_rows, field.type))
-                continue
-            try:
-                # The library's cast, which also knows features, such as a path that becomes an image.
-                one = table.select([field.name])
-                same = one.schema.types[0] == field.type
-                arrays.append(one[0] if same else table_cast(one, pa.schema([field], schema.metadata))[0])
-            except (pa.ArrowException, TypeError, ValueError) as error:
-                raise ValueError(
-                    f"Column {field.name!r} of {piece.name} does not fit the dataset's features: {error}"
-                ) from error
-        yield pa.Table.from_arrays(arrays, schema=schema)
+class _Cast(Piece):
+    """Parquet rows in the dataset's features, cast as the library does it."""
+
+    def __init__(self, piece: Piece, schema: pa.Schema) -> None:
+        self._piece, self._schema = piece, schema
+        self.name, self.rows, self.nbytes = piece.name, piece.rows, piece.nbytes
+
+    def joined(self, following: Piece) -> Piece | None:
+        # Pieces share their schema object only if they come from one leaf, and so have the same steps.
+        if not isinstance(following, _Cast) or following._schema is not self._schema:
+            return None
+        both = self._piece.joined(following._piece)
+        return both and _Cast(both, self._schema)
+
+    def tables(self) -> Iterator[pa.Table]:
+        for table in self._piece.tables():
+            yield pa.Table.from_arrays(
+                [self._column(table, field) for field in self._schema], schema=self._schema
+            )
+
+    def _column(self, table: pa.Table, field: pa.Field) -> Any:
+        if table.schema.get_field_index(field.name) < 0:
+            return pa.nulls(table.num_rows, field.type)
+        if table[field.name].type == field.type:
+            return table[field.name]
+        try:
+            return table_cast(table.select([field.name]), pa.schema([field], self._schema.metadata))[0]
+        except (pa.ArrowException, TypeError, ValueError) as error:
+            raise ValueError(
+                f"Column {field.name!r} of {self.name} does not fit the dataset's features: {error}"
+            ) from error
 
 
 class _Branch(Piece):
@@ -147,6 +160,13 @@ class _Branch(Piece):
     @property
     def weight(self) -> int:
         return 1 if self._stored is None else self._stored.weight
+
+    def joined(self, following: Piece) -> Piece | None:
+        # Not under Python steps: the types that they give can depend on which rows are read together.
+        if not isinstance(following, _Branch) or internals.runs_python(self._tree):
+            return None
+        both = self._stored and following._stored and self._stored.joined(following._stored)
+        return both and _Branch(internals.with_leaf(self._tree, both.tables), self.name, both, self._output)
 
     def tables(self) -> Iterator[pa.Table]:
         return _run(internals.fresh(self._tree), self._output, self.name, splittable=True)

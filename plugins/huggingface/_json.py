@@ -137,8 +137,8 @@ class Json:
                     records = [json.loads(line) for line in block.splitlines() if line.strip()]
                     return pa.Table.from_struct_array(pa.array(records))
             raise ValueError(
-                f"{name} is not valid JSON Lines with one type for each key: {error} (rows are counted within "
-                f"the block that starts {block[:60].decode(errors='replace')!r})."
+                f"{name} is not valid JSON Lines with one type for each key: {error} (rows are counted "
+                f"within the block that starts {block[:60].decode(errors='replace')!r})."
             ) from error
         _check_exact(table, block, name)
         return table

@@ -84,20 +84,10 @@ class Reading(Generic[T]):
         start = self._find_start()
         if start == self._start or start.position.finished:
             return
-        if not isinstance(early, MutableMapping | list):
-            raise StateError(
-                "A batch was prefetched before this run said where it starts, and must be replaced. "
-                f"Make the transform return a dict or a list, not a {type(early).__name__}."
-            )
         self.suspend()
         self._ledger.pending.clear()
         self._start, self._after, self._handed_out = start, None, 0
-        right: Any = self._advance()
-        if isinstance(early, list):
-            early[:] = right
-        else:
-            early.clear()
-            early.update(right)
+        _overwrite(early, self._advance())
 
     def suspend(self) -> None:
         """End the threads and processes. Asking for another batch starts them again."""
@@ -113,3 +103,21 @@ class Reading(Generic[T]):
 
     def __del__(self) -> None:
         self.close()
+
+
+def _overwrite(batch: Any, right: Any) -> None:
+    if isinstance(batch, MutableMapping):
+        batch.clear()
+        batch.update(right)
+    elif isinstance(batch, list):
+        batch[:] = right
+    elif isinstance(batch, tuple):
+        for part, right_part in zip(batch, right, strict=True):
+            _overwrite(part, right_part)
+    elif hasattr(batch, "set_"):  # a tensor
+        batch.set_(right)
+    else:
+        raise StateError(
+            "A batch was prefetched before this run said where it starts, and must be replaced. "
+            f"Make the transform return a dict, a list or tensors, not a {type(batch).__name__}."
+        )

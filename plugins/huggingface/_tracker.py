@@ -77,7 +77,8 @@ class Tracker:
             self._resuming.update(self._feeding)
 
     def finish_batch(self) -> None:
-        if self._epoch is None:
+        if self._epoch is None or not (self._read_lately or self._feeding):
+            self._epoch_is_new = False
             return
         read, self._read_lately = self._read_lately, {}
         self._choose_feeders(list(read))

@@ -170,6 +170,7 @@ def test_drifting_schemas_widen(tmp_path, kind):
         write_as(kind, tmp_path, [[{"a": None, "b": 1}], [{"a": "x", "b": 1.5, "c": True}]]), batch_size=1
     )
     assert rows_of(stream) == [{"a": None, "b": 1.0, "c": None}, {"a": "x", "b": 1.5, "c": True}]
+    assert rows_of(read(tmp_path, columns=["c"])) == [{"c": None}, {"c": True}]
     assert {tuple(table.schema.types) for table in stream} == {(pa.string(), pa.float64(), pa.bool_())}
 
 

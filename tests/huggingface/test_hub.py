@@ -95,6 +95,17 @@ def test_only_chosen_columns_are_fetched(hub, as_object):
     assert hub.sent.total() < 200_000
 
 
+@pytest.mark.parametrize("as_object", [False, True])
+def test_small_row_groups_share_a_request(hub, as_object):
+    hub.repos["org/fine"] = {"train.parquet": parquet_bytes(numbered(0, 150), row_group_size=5)}
+    stream = read(
+        datasets.load_dataset("org/fine", split="train", streaming=True) if as_object else "org/fine"
+    )
+    hub.requests.clear()
+    assert ids_of(stream) == ALL
+    assert len(hub.requests) == 1
+
+
 def test_the_converted_copy_is_opt_in_and_must_be_whole(hub):
     hub.repos["org/csv"] = {"train.csv": b"id,code\n1,007\n"}
     hub.repos["org/csv@refs/convert/parquet"] = {

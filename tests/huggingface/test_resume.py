@@ -8,8 +8,9 @@ from dataclasses import asdict, replace
 
 import pytest
 
-from tests.huggingface.data import write_shards
-from tests.huggingface.jobs import Job
+from tests.huggingface.data import streamed, write_shards
+from tests.huggingface.jobs import Job, Model, run_lightning
+from trainhooks import Hooks
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -104,18 +105,24 @@ def test_every_framework_sees_the_same_batches(job):
 
 
 def test_a_second_lightning_fit_starts_over(tmp_path):
-    from tests.huggingface import jobs
-    from tests.huggingface.data import streamed
-    from trainhooks import Hooks
-
-    hooks, models = Hooks(["huggingface"]), [jobs.Model(), jobs.Model()]
+    hooks, models = Hooks(["huggingface"]), [Model(), Model()]
     unsized = streamed(write_shards(tmp_path, [20])).filter(bool)
     batches = hooks.read_dataset(unsized, batch_size=4, shuffle=True).to_torch()
     for model in models:
-        jobs.run_lightning(
-            Job("lightning", "", str(tmp_path / "run"), stop_at=7), hooks, model, batches, None
-        )
+        run_lightning(Job("lightning", "", str(tmp_path / "run"), stop_at=7), hooks, model, batches, None)
     assert models[0].seen == models[1].seen
+
+
+def test_a_prefetched_tuple_is_replaced_too(tmp_path):
+    hooks = Hooks(["huggingface"])
+    stream = hooks.read_dataset(write_shards(tmp_path, [20]), batch_size=4, shuffle=True)
+    batches = stream.to_torch(lambda batch: (batch["id"], batch["text"]))
+    first_pass = list(batches)
+    prefetched = next(iterator := iter(batches))  # from the second pass, but a run starts with the first
+    with hooks.loop() as loop:
+        loop.start_epoch()
+        assert next(iterator)[1] == first_pass[1][1]
+    assert (prefetched[0].tolist(), prefetched[1]) == (first_pass[0][0].tolist(), first_pass[0][1])
 
 
 def legs(unbroken, stops):

@@ -6,6 +6,8 @@ import pickle
 
 import datasets
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, reject, settings
 from hypothesis import strategies as st
@@ -138,8 +140,6 @@ def test_images_travel_as_bytes(tmp_path, form):
     Image.new("RGB", (2, 3), "red").save(path)
     source = datasets.Dataset.from_dict({"image": [str(path)]}).cast_column("image", datasets.Image())
     if form == "parquet":
-        import pyarrow.parquet as pq
-
         pq.write_table(source.data.table, tmp_path / "images.parquet")
         source = tmp_path / "images.parquet"
     elif form != "indexed":
@@ -150,10 +150,18 @@ def test_images_travel_as_bytes(tmp_path, form):
 
 
 def test_audio_travels_as_bytes(tmp_path):
-    import pyarrow as pa
-
     path = tmp_path / "clip.wav"
     path.write_bytes(b"RIFF....WAVE")
     features = datasets.Features(audio=datasets.Audio(decode=False))
     table = pa.Table.from_pylist([{"audio": {"bytes": None, "path": str(path)}}], features.arrow_schema)
     assert rows_of(read(datasets.Dataset(table)))[0]["audio"]["bytes"] == b"RIFF....WAVE"
+
+
+def test_a_dataset_whose_files_drift_names_file_and_column(tmp_path):
+    pattern = write_shards(tmp_path, [2])
+    pq.write_table(numbered(2, 4).set_column(0, "id", pa.array(["a", "b"])), tmp_path / "001.parquet")
+    with pytest.raises(ValueError, match=r"'id' of .*001\.parquet"):
+        list(read(streamed(pattern)))
+    pq.write_table(numbered(2, 4).append_column("more", pa.array([1, 2])), tmp_path / "001.parquet")
+    with pytest.raises(ValueError, match=r"001\.parquet has a column 'more'"):
+        read(streamed(pattern))

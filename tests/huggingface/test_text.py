@@ -131,6 +131,7 @@ def test_a_record_has_a_size_limit(rows, monkeypatch):
         rows('a,b\n1,2\n1,"' + "x" * 500 + '"\n')
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(texts=st.lists(st.text('a,;"\r\n é', max_size=12).map("x{}".format), min_size=1, max_size=12))
 def test_any_text_survives_being_cut_into_blocks(tmp_path_factory, texts):
