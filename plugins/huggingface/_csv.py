@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
-from functools import reduce
+from functools import partial, reduce
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,7 +12,7 @@ import pyarrow.csv
 from trainhooks import ConfigError, get_logger
 
 from . import _csv_cells, _text
-from ._csv_layout import Layout, detect_layout
+from ._csv_layout import Layout, detect_layout, whole_records
 from ._files import File
 from ._options import CSV, Options
 from ._schemas import check_columns, widest
@@ -43,13 +42,17 @@ class Csv:
                 complete = False
                 break
         decimal = options.decimal or _csv_cells.decimal_mark(columns, layout.delimiter, file.name)
+        if decimal == "," and options.decimal is None and layout.delimiter != ";":
+            log.warning(
+                "commas in numbers are read as decimal marks; decimal='.' keeps them text", file=file.name
+            )
         for name, found in columns.items():
             if cell := _csv_cells.near_number(found):
                 log.warning(
                     "a column with numbers is read as text", file=file.name, column=name, because=cell[:32]
                 )
         kinds = {name: _csv_cells.kinds(found, decimal) for name, found in columns.items()}
-        return Scan(kinds, (layout, decimal), *((rows, nbytes) if complete else ()))
+        return Scan(kinds, (layout, decimal, complete), *((rows, nbytes) if complete else ()))
 
     def schema(self, scans: Sequence[tuple[str, Scan]], complete: bool) -> pa.Schema:
         kinds: dict[str, set[str]] = {}
@@ -65,23 +68,28 @@ class Csv:
         schema = pa.schema([(name, _csv_cells.column_type(found)) for name, found in kinds.items()])
         return widest([("the files", with_declared(schema, self._options))], self._options.columns)
 
-    def tables(self, file: File, layout: tuple[Layout, str] | None, schema: pa.Schema) -> Iterator[pa.Table]:
-        written, decimal = layout or self.scan(file, SAMPLE_BYTES).layout
+    def tables(
+        self, file: File, layout: tuple[Layout, str, bool] | None, schema: pa.Schema
+    ) -> Iterator[pa.Table]:
+        written, decimal, _ = layout or self.scan(file, SAMPLE_BYTES).layout
+        scanned = layout is not None and layout[2]  # the schema then allows for every cell
         for cells in _cells(file, written):
             present = cells.schema.names
             check_no_new_column(present, schema, self._options, file.name)
             arrays = [
-                self._convert(cells[field.name], field, decimal, file.name)
+                self._convert(cells[field.name], field, decimal, file.name, scanned)
                 if field.name in present
                 else pa.nulls(cells.num_rows, field.type)
                 for field in schema
             ]
             yield pa.Table.from_arrays(arrays, schema=schema)
 
-    def _convert(self, cells: pa.ChunkedArray, field: pa.Field, decimal: str, name: str) -> pa.ChunkedArray:
-        declared = field.name in (self._options.types or ())
+    def _convert(
+        self, cells: pa.ChunkedArray, field: pa.Field, decimal: str, name: str, scanned: bool
+    ) -> pa.ChunkedArray:
+        trusted = scanned or field.name in (self._options.types or ())
         try:
-            return _csv_cells.convert(cells, field.type, decimal, declared=declared)
+            return _csv_cells.convert(cells, field.type, decimal, trusted=trusted)
         except (ValueError, pa.ArrowException) as error:
             raise ValueError(
                 f"Column {field.name!r} of {name} is read as {field.type}, but {error}. Set its type with "
@@ -101,19 +109,13 @@ def _cells(file: File, layout: Layout) -> Iterator[pa.Table]:
     """The file's rows as text, without blank ones. An empty cell is null."""
     if not layout.names:
         return
-    # A quote is special only at the start of a cell, as in Arrow's parser.
-    separators = re.escape(layout.delimiter) + r"\r\n"
-    records = re.compile(rf'(?:(?:[^"\r\n]++|(?<=[^{separators}])"|"(?:[^"]++|"")*+")*+[\r\n])*+')
-
-    def whole_records(held: str) -> int:
-        if '"' not in held:
-            return max(held.rfind("\n"), held.rfind("\r")) + 1
-        return records.match(held).end()  # type: ignore[union-attr]
-
+    scale = min(len(layout.names) // 32 + 1, 16)  # work is by column, so a wide file needs longer blocks
     with _text.opened(file, layout.encoding) as text:
         for _ in range(layout.skipped_lines):
             text.readline()
-        for block in _text.blocks(text, file.name, whole_records):
+        for block in _text.blocks(
+            text, file.name, partial(whole_records, layout.delimiter, layout.quotes), scale
+        ):
             if block.strip():
                 yield _parse(block.encode(), layout, file.name)
 
@@ -133,7 +135,10 @@ def _parse(block: bytes, layout: Layout, name: str) -> pa.Table:
             pa.BufferReader(block),
             pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(block) + 1),
             pyarrow.csv.ParseOptions(
-                delimiter=layout.delimiter, newlines_in_values=True, invalid_row_handler=judge
+                delimiter=layout.delimiter,
+                quote_char=layout.quotes and '"',
+                newlines_in_values=True,
+                invalid_row_handler=judge,
             ),
             pyarrow.csv.ConvertOptions(
                 column_types=dict.fromkeys(names, pa.string()), null_values=[""], strings_can_be_null=True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -49,7 +50,7 @@ Spellings = dict[str, str]  # each way in which cells are written, with an examp
 
 def spellings(cells: pa.ChunkedArray) -> Spellings:
     found: Spellings = {}
-    left = pc.utf8_trim_whitespace(cells.drop_null())
+    left = pc.utf8_trim_whitespace(pc.unique(cells).drop_null())
     for spelling, pattern in _SPELLINGS.items():
         if not len(left):
             return found
@@ -113,14 +114,22 @@ def column_type(found: set[str]) -> pa.DataType:
     return pa.float64() if found - {"whole", "exponent"} == {"fraction"} else pa.string()
 
 
-def convert(cells: pa.ChunkedArray, kind: pa.DataType, decimal: str, *, declared: bool) -> pa.ChunkedArray:
-    """Raises ValueError, or Arrow's subclass of it, for a cell that the type would change."""
+def convert(cells: pa.ChunkedArray, kind: pa.DataType, decimal: str, *, trusted: bool) -> pa.ChunkedArray:
+    """Raises ValueError, or Arrow's subclass of it, for a cell that the type would change.
+
+    The type is `trusted` if the user gave it, or if a scan has seen every cell.
+    """
     if pa.types.is_string(kind) or pa.types.is_large_string(kind):
         return cells.cast(kind)
     # A scan that saw only part of the data may have been wrong: 007 must not become 7.
-    for spelling, example in {} if declared else spellings(cells).items():
+    for spelling, example in {} if trusted else spellings(cells).items():
         if column_type({_TYPICAL[kind], *kinds({spelling: example}, decimal)}) != kind:
             raise ValueError(f"{example!r} is not of that type")
+    if decimal == "." and kind in _TYPICAL:
+        with suppress(pa.ArrowInvalid):  # most columns need none of the tidying below
+            plain = cells.cast(kind)
+            if kind != pa.float64() or not pc.any(pc.is_nan(plain)).as_py():
+                return plain
     cells = pc.utf8_trim_whitespace(cells)
     cells = pc.if_else(_match(cells, _MISSING), None, cells)
     if pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_decimal(kind):

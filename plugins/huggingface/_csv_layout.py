@@ -15,6 +15,7 @@ from trainhooks import ConfigError, get_logger
 
 from ._options import Options
 from ._schemas import check_distinct
+from ._text import BLOCK_CHARS
 
 log = get_logger(__name__)
 
@@ -30,6 +31,7 @@ class Layout:
     delimiter: str
     names: tuple[str, ...]  # empty for a column without a heading
     skipped_lines: int  # up to the first row of data
+    quotes: bool = True  # whether a quote at the start of a cell encloses it
 
 
 class _Row(NamedTuple):
@@ -57,7 +59,11 @@ def detect_layout(sample: str, name: str, encoding: str, options: Options) -> La
     first, delimiter = options.skip_rows or 0, options.delimiter
     if not first and lines and (told := re.fullmatch(r'"?sep=(.)"?\s*', lines[0])):  # Excel's own hint
         first, delimiter = 1, delimiter or told[1]
-    readings = [_read(lines, first, one, options) for one in delimiter or DELIMITERS]
+    quotes = {
+        one: _has_quoting(sample, one) if options.quotes is None else options.quotes
+        for one in delimiter or DELIMITERS
+    }
+    readings = [_read(lines, first, one, quoted, options) for one, quoted in quotes.items()]
     found = [reading for reading in readings if reading is not None]
     if not found:
         return Layout(encoding, delimiter or ",", tuple(options.column_names or ()), len(lines))
@@ -74,7 +80,9 @@ def detect_layout(sample: str, name: str, encoding: str, options: Options) -> La
             raise ConfigError(
                 f"{name} has {reading.width} columns; column_names= has {len(options.column_names)}."
             )
-        return Layout(encoding, reading.delimiter, tuple(options.column_names), first)
+        return Layout(
+            encoding, reading.delimiter, tuple(options.column_names), first, quotes[reading.delimiter]
+        )
     names = tuple(cell.strip() for cell in header.cells)
     if options.skip_rows is None and _looks_like_data(names):
         raise ConfigError(
@@ -93,16 +101,37 @@ def detect_layout(sample: str, name: str, encoding: str, options: Options) -> La
             file=name,
             header_line=header.end_line,
         )
-    return Layout(encoding, reading.delimiter, names, header.end_line)
+    return Layout(encoding, reading.delimiter, names, header.end_line, quotes[reading.delimiter])
 
 
-def _read(lines: list[str], first: int, delimiter: str, options: Options) -> _Reading | None:
+def whole_records(delimiter: str, quotes: bool, text: str) -> int:
+    """The length of the complete records at the start of the text."""
+    if not quotes or '"' not in text:
+        return max(text.rfind("\n"), text.rfind("\r")) + 1
+    # A quote is special only at the start of a cell, and must then close at its end. Arrow's parser
+    # would drop other quotes from the text, or join rows, without a word.
+    ends = re.escape(delimiter) + r"\r\n"
+    record = rf'(?:[^"\r\n]++|(?<=[^{ends}])"|"(?:[^"]++|"")*+"(?=[{ends}]))*+[\r\n]'
+    return re.match(f"(?:{record})*+", text).end()  # type: ignore[union-attr]
+
+
+def _has_quoting(sample: str, delimiter: str) -> bool:
+    """Many TSV files hold raw text, in which a quote is a character like any other."""
+    if delimiter != "\t":
+        return True
+    unparsed = len(sample) + 1 - whole_records(delimiter, True, sample + "\n")
+    return unparsed <= (BLOCK_CHARS // 8 if len(sample) >= BLOCK_CHARS else 0)  # a sample may end in a cell
+
+
+def _read(lines: list[str], first: int, delimiter: str, quotes: bool, options: Options) -> _Reading | None:
     # Only the shape matters here, and the csv module refuses long cells.
     shortened = (
         re.sub(rf'([^"{re.escape(delimiter)}\r\n]{{999}})[^"{re.escape(delimiter)}\r\n]+', r"\1", line)
         for line in lines[first:]
     )
-    reader = csv.reader(shortened, delimiter=delimiter)
+    reader = csv.reader(
+        shortened, delimiter=delimiter, quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
+    )
     rows: list[_Row] = []
     with suppress(csv.Error):  # judge by the rows so far; the full read reports what is wrong
         rows.extend(_Row(cells, first + reader.line_num) for cells in islice(reader, SAMPLED_ROWS))
@@ -150,8 +179,10 @@ def _choose(readings: list[_Reading], name: str) -> _Reading:
     if not split:
         single = [one._replace(above=[], table=one.above + one.table) for one in readings]
         fitting = [one for one in single if all(len(row.cells) == 1 for row in one.table)]
-        if fitting and all(_NUMBER.fullmatch(row.cells[0].strip()) for row in fitting[0].table[1:]):
-            return fitting[0]._replace(misfit=None)
+        for one in fitting[:1]:
+            heading, *cells = (row.cells[0].strip() for row in one.table)
+            if "," not in heading and all(map(_NUMBER.fullmatch, cells)):
+                return one._replace(misfit=None)
         return readings[0]
     best, *others = sorted(split, key=fault)
     if others and fault(others[0]) == fault(best) and best.misfit is None:

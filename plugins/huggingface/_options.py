@@ -16,7 +16,7 @@ MAX_RETRIES = 100
 
 STREAM = ("batch_size", "shuffle", "seed", "columns", "name", "shuffle_window", "drop_last", "retries")
 HUB = ("config", "split", "revision", "token", "converted")
-CSV = ("encoding", "types", "delimiter", "decimal", "skip_rows", "column_names")
+CSV = ("encoding", "types", "delimiter", "decimal", "quotes", "skip_rows", "column_names")
 JSON = ("encoding", "types", "json_field")
 FILES = ("format", "split", "token", "storage_options", *CSV, *JSON)
 LOCATION = ("format", "storage_options", *HUB)
@@ -44,6 +44,7 @@ class Options:
     encoding: str | None = None
     delimiter: str | None = None
     decimal: str | None = None
+    quotes: bool | None = None
     skip_rows: int | None = None
     column_names: Sequence[str] | None = None
     types: Mapping[str, Any] | None = None
@@ -150,6 +151,7 @@ _CHECKS: dict[str, Any] = {
     "encoding": (_is_encoding, "the name of a text encoding, such as 'cp1252'"),
     "delimiter": (_is_delimiter, "one ASCII character"),
     "decimal": (lambda value: value in (".", ","), "'.' or ','"),
+    "quotes": _FLAG,
     "skip_rows": 0,
     "column_names": _NAMES,
     "types": _MAPPING,

@@ -89,6 +89,8 @@ def open_sequential(files: Sequence[File], kind: str, options: Options) -> Sourc
             log.warning("the file has no rows", file=file.name)
     complete = all(file in scans and scans[file].rows is not None for file in files)
     schema = reader.schema([(file.name, one) for file, one in scans.items()], complete)
+    if not schema.names and any(one.rows for one in scans.values()):
+        raise ValueError(f"The rows of {files[0].name} have no columns.")
     pieces = [_WholeFile(file, reader, schema, scans.get(file), sized) for file in files]
     told = [getattr(options, name) for name in reader.option_names]
     identity = digest(len(files), [result[1] for result in results.values()], str(told))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import io
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -17,6 +18,9 @@ log = get_logger(__name__)
 
 BLOCK_CHARS = 1 << 20
 MAX_RECORD_CHARS = 64 << 20
+
+# Symbols that no Western word holds, and that the letters of other encodings turn into.
+_GARBLED = re.compile(r"[\u0192\u2021\u02c6\u2030\u02dc\xa4\xa6\xa8\xac\xaf\xb3\xb8\xb9\xbe][^\W\d]")
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -60,13 +64,15 @@ def _legacy_encoding(name: str, block: bytes, no_utf8_seen: bool) -> str:
 
 
 def _is_western(sample: bytes) -> bool:
-    if from_bytes(sample, cp_isolation=["cp1252"]):
-        return True
-    # The detector takes a few short cells for noise. In other scripts, high bytes come in long runs.
     try:
         text = sample.decode("cp1252")
     except UnicodeDecodeError:
         return False
+    if _GARBLED.search(text):
+        return False
+    if from_bytes(sample, cp_isolation=["cp1252"]):
+        return True
+    # The detector takes a few short cells for noise. In other scripts, high bytes come in long runs.
     return "\0" not in text and "???" not in text.replace("?", " ").encode("ascii", "replace").decode()
 
 
@@ -85,21 +91,29 @@ def _is_utf8(encoding: str) -> bool:
     return codecs.lookup(encoding).name == "utf-8"
 
 
-def blocks(text: io.TextIOWrapper, name: str, whole_records: Callable[[str], int]) -> Iterator[str]:
+def blocks(
+    text: io.TextIOWrapper, name: str, whole_records: Callable[[str], int], scale: int = 1
+) -> Iterator[str]:
     """Blocks that end with a record. `whole_records` gives the length of the complete ones in a text."""
     held = ""
-    while more := text.read(max(BLOCK_CHARS, len(held))):
+    while more := text.read(max(BLOCK_CHARS * scale, len(held))):
         held += more
         if end := whole_records(held):
             yield held[:end]
             held = held[end:]
         elif len(held) > MAX_RECORD_CHARS:
             raise ValueError(
-                f"{name} has a record of over {MAX_RECORD_CHARS >> 20} million characters, or a quote that "
-                f"is never closed, at {held[:60]!r}."
+                f"{name} has a record of over {MAX_RECORD_CHARS >> 20} million characters, or {_unclosed(held)}"
             )
     if held.strip("\x1a \t\r\n"):  # old Windows programs end a file with 0x1a
         held += "\n"
         if whole_records(held) != len(held):
-            raise ValueError(f"{name} is cut short or has a quote that is never closed, at {held[:60]!r}.")
+            raise ValueError(f"{name} is cut short or has {_unclosed(held)}")
         yield held
+
+
+def _unclosed(record: str) -> str:
+    return (
+        f"a quote that is never closed at the end of its cell, in {record[:60]!r}. If quotes are plain "
+        "text in a CSV file, pass quotes=False."
+    )

@@ -67,6 +67,14 @@ def test_a_table_reads_the_same_however_it_is_saved(rows, saved):
         ("a;b\n1.234;x\n", "decimal=", {"decimal": ","}, [{"a": 1234, "b": "x"}]),
         ("a,b;c\nx,y;z\n", "delimiter=", {"delimiter": ";"}, [{"a,b": "x,y", "c": "z"}]),
         ("in,,out\na,b,c\n1,2,3\n", "skip_rows=1", {"skip_rows": 1}, [{"a": 1, "b": 2, "c": 3}]),
+        ("a,\n1,2\n", "skip_rows=", {"skip_rows": 0}, [{"a": 1, "column_2": 2}]),
+        (
+            "t\n日本語のテキスト\n".encode("shift_jis"),
+            "encoding=",
+            {"encoding": "sjis"},
+            [{"t": "日本語のテキスト"}],
+        ),
+        ("t\nżółć\n".encode("cp1250"), "encoding=", {"encoding": "cp1250"}, [{"t": "żółć"}]),
         ("1.5,2\n", "column_names=", {"column_names": ["a", "b"]}, [{"a": 1.5, "b": 2}]),
         ("2020,2021\n1,2\n", "skip_rows=0", {"skip_rows": 0}, [{"2020": 1, "2021": 2}]),
         ("by,me\na,b,c\n1,2,3\n", "skip_rows=", {"skip_rows": 1}, [{"a": 1, "b": 2, "c": 3}]),
@@ -174,6 +182,7 @@ def test_json_with_several_keys_needs_the_field(rows):
     [
         ('{"a": 1}\n{"a": 2', "not valid JSON"),
         ('{"a": 1}\n{"a": "x"}', "/a"),
+        ("{}\n{}", "no columns"),
         ("[1, 2]", "must be JSON objects"),
         ('{"a": 123456789012345678901234567890}', "64 bits"),
         ('{"a": 9007199254740993}\n{"a": 0.5}', "would round"),
@@ -205,3 +214,13 @@ def test_what_may_be_a_slip_is_logged(rows, caplog):
     assert "#DIV/0!" in caplog.text
     assert rows("") == []
     assert "no rows" in caplog.text
+
+
+def test_quotes_that_do_not_enclose_a_cell_stay_in_the_text(rows):
+    content = 'text\tn\n"Hi" she said\t1\n"open\t2\n5" disk\t3\n'
+    expected = [{"text": '"Hi" she said', "n": 1}, {"text": '"open', "n": 2}, {"text": '5" disk', "n": 3}]
+    assert rows(content, "file.tsv") == expected
+    assert rows('text\tn\n"a\tb"\t1\n', "file.tsv") == [{"text": "a\tb", "n": 1}]
+    with pytest.raises(ValueError, match="quotes=False"):
+        rows(content.replace("\t", ","))
+    assert rows(content.replace("\t", ","), quotes=False) == expected
