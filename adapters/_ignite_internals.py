@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
 import sys
 from collections import OrderedDict
@@ -88,6 +89,20 @@ def watch_steps(engine: Any, watcher: Any) -> Iterator[None]:
         yield
     finally:
         engine._process_function = step
+
+
+def move_before_checkpoints(engine: Any, event: Any) -> None:
+    """Move an event's last handler ahead of the checkpoint savers that directly precede it."""
+    handlers = engine._event_handlers[event]
+    place = len(handlers) - 1
+    while place and _saves_checkpoints(inspect.unwrap(handlers[place - 1][0])):
+        place -= 1
+    handlers.insert(place, handlers.pop())
+
+
+def _saves_checkpoints(handler: Any) -> bool:
+    owner = getattr(handler, "__self__", handler)
+    return isinstance(owner, Checkpoint) or type(owner).__name__ == "CheckpointSaver"  # MONAI's
 
 
 def epoch_survives_error(engine: Any) -> bool:

@@ -24,8 +24,8 @@ class Listener(Protocol):
     def end_batch(self, original: Callable[[], None]) -> None:
         """After the module's `on_train_batch_end`, which runs later than any callback's."""
 
-    def end_epoch(self, original: Callable[[], None]) -> None:
-        """After the module's `on_train_epoch_end` and the checkpoint, before the values are reset."""
+    def end_epoch(self, original: Callable[..., None], *args: Any) -> None:
+        """After the module's `on_train_epoch_end`: before the checkpoint, and before the values are reset."""
 
     def save_checkpoint(
         self, original: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any
@@ -34,7 +34,7 @@ class Listener(Protocol):
 
 
 def intercept(trainer: Any, listener: Listener) -> Callable[[], None]:
-    """Route six of one trainer's methods through `listener`. Returns the function that undoes it."""
+    """Route a few of one trainer's methods through `listener`. Returns the function that undoes it."""
     routes: list[tuple[Any, str, Callable[..., Any]]] = [
         (trainer, "_run_stage", listener.run_stage),
         (trainer.fit_loop, "on_advance_start", listener.start_epoch),
@@ -42,6 +42,7 @@ def intercept(trainer: Any, listener: Listener) -> Callable[[], None]:
         (trainer._logger_connector, "update_train_step_metrics", listener.end_batch),
         (trainer._logger_connector, "update_train_epoch_metrics", listener.end_epoch),
         (trainer, "save_checkpoint", listener.save_checkpoint),
+        *((saver, "on_train_epoch_end", listener.end_epoch) for saver in trainer.checkpoint_callbacks),
     ]
     earlier = [(owner, name, vars(owner).get(name)) for owner, name, _ in routes]
     for owner, name, route in routes:
@@ -107,6 +108,10 @@ class LoggedValues:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._taken: dict[tuple[str, bool], weakref.ref[Any]] = {}
+
+    def reduce_epoch(self) -> None:
+        """Have Lightning compute the epoch's values now, as it is about to. All ranks must."""
+        self._trainer.callback_metrics  # noqa: B018
 
     def of_training(self, *, on_step: bool) -> dict[str, Any]:
         return self._take(self._trainer.fit_loop.epoch_loop._results, on_step)

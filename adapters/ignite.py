@@ -14,8 +14,8 @@ require_extra("ignite", "ignite")
 from ignite.engine import Engine, Events  # noqa: E402
 from ignite.handlers.checkpoint import CheckpointEvents  # noqa: E402
 
+from . import _ignite_internals as internals  # noqa: E402
 from ._checks import check_hooks, check_same_hooks  # noqa: E402
-from ._ignite_internals import FreshMetrics, epoch_survives_error, path_being_saved, watch_steps  # noqa: E402
 from ._subclass import mix_in, mix_out  # noqa: E402
 
 __all__ = ["IgniteAdapter"]
@@ -123,14 +123,14 @@ class _Training:
     def report(self) -> Iterator[None]:
         engine, state = self.engine, self.engine.state
         was_paused, self.link.paused = self.link.paused, False
-        self.fresh = FreshMetrics(engine)
+        self.fresh = internals.FreshMetrics(engine)
         _trainings.append(self)
         self.handlers = contextlib.ExitStack()
         try:
             with self.handlers:
                 self.handlers.enter_context(engine.add_event_handler(Events.STARTED, self.listen))
                 self.handlers.enter_context(engine.add_event_handler(Events.INTERRUPT, self.pause))
-                self.handlers.enter_context(watch_steps(engine, self))
+                self.handlers.enter_context(internals.watch_steps(engine, self))
                 self.handlers.enter_context(_on_checkpoint(engine, self.checkpoint))
                 # After `interrupt()`, the next run goes on with no STARTED.
                 if was_paused and (state.max_epochs or state.max_iters):
@@ -156,6 +156,8 @@ class _Training:
             (Events.EPOCH_COMPLETED, self.epoch_completed),
         ):
             self.handlers.enter_context(self.engine.add_event_handler(event, handler))
+        # What plugins do in `on_epoch_end` belongs in the epoch's checkpoint.
+        internals.move_before_checkpoints(self.engine, Events.EPOCH_COMPLETED)
         self.start()
         self.obey()
 
@@ -228,7 +230,7 @@ class _Training:
     def handling(self, error: BaseException) -> Iterator[None]:
         self.error = error
         yield
-        if epoch_survives_error(self.engine):  # a handler swallowed it
+        if internals.epoch_survives_error(self.engine):  # a handler swallowed it
             self.error = None
 
     def finish(self) -> None:
@@ -251,7 +253,7 @@ class _Training:
 def _evaluation(link: _Link, engine: Any, stage: str) -> Iterator[None]:
     """One `run()` of an evaluator: part of the trainer's run if there is one, or else a run of its own."""
     with contextlib.ExitStack() as stack:
-        fresh = stack.enter_context(contextlib.closing(FreshMetrics(engine)))
+        fresh = stack.enter_context(contextlib.closing(internals.FreshMetrics(engine)))
 
         def report() -> None:
             # Before the end, a running metric holds only a part of the data.
@@ -279,7 +281,7 @@ def _evaluation(link: _Link, engine: Any, stage: str) -> Iterator[None]:
 
 def _on_checkpoint(engine: Any, announce: Callable[[str], None]) -> Any:
     def saved() -> None:
-        if path := path_being_saved():
+        if path := internals.path_being_saved():
             announce(path)
 
     if not engine.has_registered_events(CheckpointEvents.SAVED_CHECKPOINT):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from trainhooks import ConfigError, Hooks, Loop
 
@@ -45,6 +45,11 @@ class LightningAdapter:
         callback_class = combine(_Callback, importlib.import_module(package).Callback)
         # First, so that plugins hear of a validation before any callback saves their state.
         trainer.callbacks.insert(0, callback_class(self.hooks, save_at_stop))
+
+    def __getattr__(self, name: str) -> NoReturn:
+        hint = ". It is not a callback: write LightningAdapter(hooks).attach(trainer)"
+        is_callback_api = name.startswith("on_") or name in ("setup", "state_key", "state_dict")
+        raise AttributeError(f"LightningAdapter has no attribute {name!r}{hint if is_callback_api else ''}")
 
     def detach(self, trainer: Any) -> None:
         """Undo `attach`, between runs."""
@@ -250,11 +255,14 @@ class _Run:
                 loop.log_metrics(self.logged.of_training(on_step=True), "train", "summary")
             self.obey(loop)
 
-    def end_epoch(self, original: Callable[[], None]) -> None:
+    def end_epoch(self, original: Callable[..., None], *args: Any) -> None:
         if loop := self.listening():
+            self.logged.reduce_epoch()
+            if not self.epoch_unreported:
+                self.catch_up()
             loop.end_epoch()
             self.obey(loop, between_epochs=True)
-        original()
+        original(*args)
 
     def save_checkpoint(
         self, original: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any

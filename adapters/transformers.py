@@ -150,6 +150,8 @@ class _Reported:
         )
         if is_checkpoint:
             training.checkpoint = os.fspath(output_dir)
+            if training.epoch_is_over:  # what plugins do in `on_epoch_end` belongs in the epoch's checkpoint
+                training.loop.end_epoch()
             # Raises a guard's error before a good checkpoint is rotated out. A user's own call of
             # `save_model` may come on one rank only.
             training.loop.should_stop(sync=bool(kwargs.get("_internal_call")))
@@ -186,6 +188,7 @@ class _Training(TrainerCallback):  # type: ignore[misc]
         self.trainer = trainer
         self.loop = link.loop(trainer, "fit", self.catch_up)
         self.started = self.restored = self.sized = self.in_batch = self.awaiting_log = False
+        self.epoch_is_over = False
         self.unlogged_batches = self.steps_before_batch = 0
         self.unlogged_loss: Any = 0.0
         self.checkpoint = ""
@@ -221,6 +224,7 @@ class _Training(TrainerCallback):  # type: ignore[misc]
 
     def start_epoch(self, index: int) -> bool:
         """Whether the epoch should run: the Trainer looks at its stop flag only after a batch."""
+        self.epoch_is_over = False
         if not self.obey():
             # On data of unknown length, the Trainer's count starts over on a resume.
             self.loop.start_epoch(index + 1 if self.sized else None)
@@ -266,6 +270,9 @@ class _Training(TrainerCallback):  # type: ignore[misc]
             self.loop.log_metrics(metrics, "train", "summary")
         if "loss" in logs and not self.in_batch:  # the Trainer's own call, which all ranks make
             self.obey()
+
+    def on_epoch_end(self, *args: Any, **kwargs: Any) -> None:
+        self.epoch_is_over = True
 
     def on_save(self, *args: Any, **kwargs: Any) -> None:
         self.loop.log_checkpoint(self.checkpoint)

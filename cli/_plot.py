@@ -72,6 +72,7 @@ def plot(journals: list[Path], output: Path, patterns: tuple[str, ...]) -> None:
 
     summaries = [Summary(path) for path in journals]
     panels = _choose(summaries, patterns)
+    output.parent.mkdir(parents=True, exist_ok=True)
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings(record=True) as caught:  # type: ignore[arg-type]
         warnings.simplefilter("always")
         draw(summaries, panels).savefig(output, dpi=130)
@@ -114,9 +115,8 @@ def draw(summaries: list[Summary], panels: dict[SeriesKey, str]) -> Figure:
     figure = Figure(
         figsize=(max(4.2 * columns, 6), 2.9 * rows + 0.2 * legend_rows + 0.2), layout="constrained"
     )
-    looks: list[tuple[str, Any]] = [
-        (f"C{index % 10}", _LINES[index // 10]) for index in range(len(summaries))
-    ]
+    # Neighbours differ in dashes too, so that one curve does not hide an equal one.
+    looks: list[tuple[str, Any]] = [(f"C{index % 10}", _LINES[index % 3]) for index in range(len(summaries))]
     any_marked = False
     for position, (key, label) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, columns, position)

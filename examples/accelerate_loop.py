@@ -38,6 +38,7 @@ def main(checkpoint, epochs):
                 accelerator.backward(loss)
                 optimizer.step()
                 loop.log_metrics({"loss": loss})
+            loop.end_epoch()  # so that the checkpoint has what plugins do at an epoch's end
             accelerator.save_state(checkpoint)
             loop.log_checkpoint(checkpoint)
 

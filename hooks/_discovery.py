@@ -23,7 +23,8 @@ def require_extra(extra: str, *modules: str, package: str = "trainhooks") -> Non
     missing = [module for module in modules if module not in sys.modules and find_spec(module) is None]
     if missing:
         error = ConfigError(
-            f"{', '.join(missing)} is not installed. Install the {extra!r} extra: "
+            f"{', '.join(missing)} {'is' if len(missing) == 1 else 'are'} not installed. "
+            f"Install the {extra!r} extra: "
             f'pip install "{package}[{extra}]" (in a checkout of {package}: pip install ".[{extra}]")'
         )
         raise error from MissingExtra(extra)
@@ -57,7 +58,12 @@ class Installed:
     def build(self, name: str, options: Mapping[str, Any]) -> object:
         factory = self.factory(name)
         check_options(f"plugin {name!r}", factory, options)
-        return factory(**options)
+        try:
+            return factory(**options)
+        except ConfigError as error:
+            if name in str(error).lower():
+                raise
+            raise ConfigError(f"plugin {name!r}: {error}") from error.__cause__
 
     def name_of(self, plugin: object) -> str:
         """The entry-point name of a plugin's class or its nearest base, or else the class's own name."""

@@ -72,7 +72,7 @@ class Loop:
         self._started = self._in_epoch = False
         self._last_epoch_entered = 0
         # The state of `epochs` and `iterations`.
-        self._in_batch = self._in_own_epoch = self._left_early = False
+        self._in_batch = self._in_own_epoch = self._validated = self._left_early = False
         self._batches_to_skip = 0
         self._outer_exception: BaseException | None = None
 
@@ -140,6 +140,9 @@ class Loop:
         if scope == "summary" or courier.busy:
             if not (self._in_batch and stage == "system"):  # a measurement says nothing about the step
                 self._before_note()
+            self._validated |= (
+                self._in_epoch and self._progress.epoch_finished and stage not in ("train", "system")
+            )
             courier.post_metrics(metrics, stage)
         elif scope != "batch":
             raise ValueError(f"scope must be 'batch' or 'summary', not {scope!r}")
@@ -188,6 +191,8 @@ class Loop:
         self._progress = progress = hooks._progress
         run._iteration, run._epoch = progress.iteration, progress.epoch
         run.resumed = hooks._restored or (run.kind == "fit" and progress.iteration > 0)
+        if run.resumed and not (hooks._restored or hooks._stats) and run.rank == 0:
+            _warn_of_missing_state(hooks)
         if self._synced:
             run.id = _ranks.exchange(run.id)[0]
         hooks._running = self
@@ -241,6 +246,7 @@ class Loop:
         """Leave the open epoch, if there is one."""
         stopping = self._stop_agreed if self._synced else self.run.stop_reason is not None
         self._leave_epoch(finished=not stopping)
+        self._sync_due = self._synced
 
     def should_stop(self, *, sync: bool = False) -> bool:
         """Whether training must end now. Ranks agree in here, so all must call it at the same places.
@@ -297,9 +303,14 @@ class Loop:
             progress = self._progress
             progress.epoch_finished |= finished
             self.run._iteration = progress.iteration
-            self._in_epoch = self._in_batch = self._in_own_epoch = False
-            self._sync_due = self._synced
+            self._in_epoch = self._in_batch = self._in_own_epoch = self._validated = False
             self._courier.deliver(self._channels["on_epoch_end"].send, progress.epoch, progress.iteration)
+
+    def _before_save(self) -> None:
+        """Deliver what is due, so that the saved state of every plugin includes it."""
+        self._catch_up()
+        if self._validated and self._courier.idle:  # a plain loop's epoch has nothing left to report
+            self._leave_epoch(finished=True)
 
     def _before_note(self) -> None:
         if not self._started:
@@ -346,6 +357,13 @@ class Loop:
         if self._courier.closed:
             return RuntimeError("this run has ended: make a new one with hooks.loop()")
         return RuntimeError(otherwise)
+
+
+def _warn_of_missing_state(hooks: Hooks) -> None:
+    if names := [name for name, plugin in hooks._plugins.items() if hasattr(plugin, "state_dict")]:
+        log.warning(
+            "training resumes, but the state of the hooks was not loaded", starting_afresh=",".join(names)
+        )
 
 
 def _framework_params(params: object) -> Mapping[str, Any]:

@@ -58,13 +58,23 @@ class Hooks:
         self._running: Loop | None = None
 
     @classmethod
-    def from_toml(cls, path: str | os.PathLike[str]) -> Self:
-        """Read the arguments and each plugin's options from their own file, or `[tool.trainhooks]`."""
+    def from_toml(
+        cls, path: str | os.PathLike[str], *, plugins: Iterable[object] = (), params: object = None
+    ) -> Self:
+        """Read the arguments and each plugin's options from their own file, or `[tool.trainhooks]`.
+
+        `plugins` are called after the file's, and `params` win over the file's.
+        """
+        overrides = flatten_params({} if params is None else params)
         try:
             settings = _config.read_config(path)
-            return cls(Configured(settings.pop("plugins"), settings.pop("options")), **settings)
+            settings["params"] = {**flatten_params(settings["params"]), **overrides}
+            hooks = cls(Configured([*settings.pop("plugins"), *plugins], settings.pop("options")), **settings)
         except ConfigError as error:
             raise ConfigError(f"{os.fspath(path)}: {error}") from error.__cause__
+        if not hooks._plugins:
+            log.warning("no plugin is active: put `plugins = [...]` above the file's first table", path=path)
+        return hooks
 
     def plugin(self, name: str) -> Any:
         """The active plugin with this entry-point name or, if it has none, this class name."""
@@ -112,7 +122,7 @@ class Hooks:
     def state_dict(self) -> dict[str, Any]:
         """The counters and every plugin's state, as plain data for a checkpoint."""
         if self._running:
-            self._running._catch_up()
+            self._running._before_save()
         states = {}
         for name, plugin in self._plugins.items():
             if hasattr(plugin, "state_dict"):

@@ -15,7 +15,7 @@ from ._errors import ConfigError, suggest
 _WORDS = {
     bool: "true or false",
     int: "a whole number",
-    float: "a number",
+    float: "a decimal number",
     str: "text",
     list: "a list",
     dict: "a table",

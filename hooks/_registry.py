@@ -51,7 +51,7 @@ def hooks_of(name: str, plugin: object, manager: pluggy.PluginManager) -> list[s
         if marks is None:
             slip = _slip_without_mark(plugin, attribute)
         elif hook not in HOOK_ARGUMENTS:
-            slip = None if marks.get("optionalhook") else f"is not a hook. {suggest(hook, HOOK_ARGUMENTS)}"
+            slip = None if marks.get("optionalhook") else _slip_in_name(hook)
         else:
             slip = _slip_in_implementation(getattr(plugin, attribute), hook, marks)
             found.append(hook)
@@ -67,6 +67,13 @@ def hooks_of(name: str, plugin: object, manager: pluggy.PluginManager) -> list[s
             f"The hooks are: {', '.join(HOOK_ARGUMENTS)}."
         )
     return found
+
+
+def _slip_in_name(name: str) -> str:
+    if name in ("state_dict", "load_state_dict"):
+        return "is called as it is: remove @hookimpl"
+    in_our_words = name.replace("batch", "iteration").replace("step", "iteration")
+    return f"is not a hook. {suggest(in_our_words, HOOK_ARGUMENTS)}"
 
 
 def _slip_without_mark(plugin: object, attribute: str) -> str | None:

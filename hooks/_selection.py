@@ -14,9 +14,9 @@ log = get_logger("trainhooks")
 
 
 class Configured(list[object]):
-    """Plugin names, with the options that a config file holds for them."""
+    """Plugins, with the options that a config file holds for them."""
 
-    def __init__(self, names: list[str], options: dict[str, dict[str, Any]]) -> None:
+    def __init__(self, names: list[object], options: dict[str, dict[str, Any]]) -> None:
         super().__init__(names)
         self.options = options
 

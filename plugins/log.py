@@ -13,10 +13,11 @@ log = get_logger(__name__)
 
 
 class Log:
-    """Logs the start, each epoch and the end at INFO, with the latest value of every metric."""
+    """Logs the start, each epoch and the end at INFO, with the latest value of each metric in it."""
 
     def __init__(self) -> None:
         self._latest: dict[str, float] = {}
+        self._of_epoch: dict[str, float] = {}
         self._run_began = self._epoch_began = 0.0
 
     @hookimpl
@@ -27,17 +28,18 @@ class Log:
 
     @hookimpl
     def on_epoch_start(self) -> None:
-        self._epoch_began = time.monotonic()
+        self._epoch_began, self._of_epoch = time.monotonic(), {}
 
     @hookimpl
     def on_metrics(self, metrics: Mapping[str, float], stage: str) -> None:
         for name, value in metrics.items():
-            self._latest[f"{stage}/{name}"] = value
+            key = f"{stage}/{name}"
+            self._latest[key] = self._of_epoch[key] = value
 
     @hookimpl
     def on_epoch_end(self, epoch: int, iteration: int) -> None:
         seconds = round(time.monotonic() - self._epoch_began, 2)
-        log.info("epoch ended", epoch=epoch, iteration=iteration, seconds=seconds, metrics=self._latest)
+        log.info("epoch ended", epoch=epoch, iteration=iteration, seconds=seconds, metrics=self._of_epoch)
 
     @hookimpl
     def on_run_end(self, run: Run, status: str, error: BaseException | None) -> None:

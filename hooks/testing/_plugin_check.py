@@ -29,7 +29,9 @@ def check_plugin(factory: Callable[[], object]) -> None:
     The runs log `loss` for each batch, and `loss` and `accuracy` at stage `val` for each epoch.
     """
     if not callable(factory):
-        raise ConfigError("check_plugin takes a class or a function that makes the plugin, not an instance")
+        raise ConfigError(
+            "check_plugin takes a class or a function that makes the plugin, not an instance or a name"
+        )
     scenarios = {
         "a normal run": _normal_run,
         "a run whose training step fails": _failed_run,

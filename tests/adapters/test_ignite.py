@@ -265,7 +265,7 @@ def test_evaluators_must_be_named_and_distinct():
             Events.ITERATION_STARTED,
             Engine.terminate_epoch,
             Events.EPOCH_COMPLETED,
-            "( [ 1 save ] completed )",
+            "( [ 1 ] save completed )",
         ),
         (Events.ITERATION_STARTED, id, Events.ITERATION_STARTED(once=2), "( [ 1 save 2 3 ] completed )"),
     ],
@@ -314,3 +314,13 @@ def test_a_last_batch_of_one_row_does_not_make_predictions_a_metric():
     engine, recorder = attached(lambda engine, rows: {"loss": 1.0, "y_pred": torch.ones(rows)})
     engine.run([4, 1])
     assert (len(recorder.series("loss")), recorder.series("y_pred")) == (2, [])
+
+
+def test_a_checkpoint_ahead_of_the_validation_does_not_end_the_epoch(tmp_path):
+    evaluator = Engine(echo)
+    Average().attach(evaluator, "accuracy")
+    engine, recorder = attached(evaluators={"val": evaluator})
+    engine.add_event_handler(Events.EPOCH_COMPLETED, Checkpoint({"model": Model()}, DiskSaver(tmp_path)))
+    engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run([1.0]))
+    engine.run([1.0])
+    assert outline(recorder) == "( [ 1 save val ] completed )"

@@ -331,3 +331,10 @@ def test_the_trainer_pickles_between_runs_and_in_one(tmp_path):
     assert pickle.loads(pickle.dumps(driver.native)).callbacks[0].hooks.plugin("Recorder").events == []
     driver.train()
     assert driver.model.copied.max_epochs == 1
+
+
+def test_the_adapter_given_as_a_callback_says_what_to_write(build):
+    driver, _ = build()
+    driver.native.callbacks.append(driver.adapter)
+    with pytest.raises(AttributeError, match=r"write LightningAdapter\(hooks\).attach"):
+        driver.train()

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import pytest
 
 from tests.support.frameworks import DRIVERS, Job, outline
-from tests.support.plugins import Act
-from trainhooks import ConfigError, Hooks
+from tests.support.plugins import Act, Counter
+from trainhooks import ConfigError, Hooks, hookimpl
 from trainhooks.testing import Recorder
 
 LIGHTNING = ("lightning", "pytorch_lightning")
@@ -42,7 +42,7 @@ SCENARIOS = {
         {"values": FOUR, "validate": 2}, "( [ 1 2 val 3 4 val ] [ 5 6 val 7 8 val ] completed )"
     ),
     "checkpoint at epoch end": Scenario(
-        {"save": "epoch"}, "( [ 1 2 3 val save ] [ 4 5 6 val save ] completed )"
+        {"save": "epoch"}, "( [ 1 2 3 val ] save [ 4 5 6 val ] save completed )"
     ),
     "checkpoint in mid-epoch": Scenario(
         {"save": 2, "validate": None}, "( [ 1 2 save 3 ] [ 4 save 5 6 save ] completed )"
@@ -307,3 +307,27 @@ def test_the_checkpoint_at_a_stop_resumes_at_the_next_batch(
     recorder.check()
     ends = [(event.iteration, event.epoch) for event in recorder.events if event.name == "iteration_end"]
     assert ends == [(n, 1 if n <= 4 else 2) for n in range(saved_at + 1, 9)]
+
+
+class EpochCounter(Counter):
+    on_iteration_end = hookimpl(lambda self: None)
+
+    @hookimpl
+    def on_epoch_end(self):
+        self.count += 1
+
+
+@pytest.mark.parametrize("framework", DRIVERS)
+def test_an_epochs_checkpoint_holds_what_plugins_did_in_on_epoch_end(framework, tmp_path, caplog):
+    DRIVERS[framework](Hooks([EpochCounter()]), Job(tmp_path, save="epoch")).train()
+    counter = EpochCounter()
+    DRIVERS[framework](Hooks([counter]), Job(tmp_path)).train(min(tmp_path.iterdir()))
+    assert (counter.count_at_start, counter.count) == (1, 2)
+    assert "was not loaded" not in caplog.text
+
+
+@pytest.mark.parametrize("framework", ADAPTERS)
+def test_a_resume_without_the_hooks_state_is_reported(framework, tmp_path, caplog):
+    DRIVERS[framework](None, Job(tmp_path, save="epoch")).train()
+    DRIVERS[framework](Hooks([Counter()]), Job(tmp_path)).train(min(tmp_path.iterdir()))
+    assert "was not loaded starting_afresh=Counter" in caplog.text

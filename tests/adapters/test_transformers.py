@@ -69,7 +69,7 @@ def test_the_trainers_early_stopping_is_a_stop(tmp_path):
     driver, recorder = build(tmp_path, {"epochs": 5, "save": "epoch"}, **best)
     driver.native.add_callback(EarlyStoppingCallback(1))
     driver.train()
-    assert outline(recorder) == "( [ 1 2 3 val save ] [ 4 5 6 val save ] stopped )"
+    assert outline(recorder) == "( [ 1 2 3 val ] save [ 4 5 6 val ] save stopped )"
 
 
 def test_what_a_step_logs_belongs_to_its_batch(tmp_path):

@@ -52,7 +52,7 @@ GC = 'plugins = ["gc"]\n[options.gc]\n'
         ("[options.gx]", r"\[options.gx\] names no installed plugin"),
         (GC + "evry = 2", "no option 'evry'. Did you mean 'every'"),
         (GC + 'freeze = "false"', "'freeze' of plugin 'gc' must be true or false, not text"),
-        (GC + "every = 2.5", "'every' of plugin 'gc' must be a whole number, not a number"),
+        (GC + "every = 2.5", "'every' of plugin 'gc' must be a whole number, not a decimal number"),
         (GC + 'trigger = "step"', "no trigger 'step'"),
         ('plugins = ["gc"', "not valid TOML"),
         ('\nparams.name = "café"'.encode("cp1252"), "line 2 is not UTF-8"),
@@ -72,3 +72,15 @@ def test_a_missing_file_and_a_missing_option(tmp_path, install):
     install("needy_package", "class Plugin:\n    def __init__(self, url): ...", {"needy": "Plugin"})
     with pytest.raises(ConfigError, match="needs the option 'url'"):
         load(tmp_path, 'plugins = ["needy"]')
+
+
+def test_code_adds_plugins_and_params_to_the_files(tmp_path):
+    (tmp_path / "hooks.toml").write_text(VERSION_1, encoding="utf-8")
+    hooks = Hooks.from_toml(tmp_path / "hooks.toml", plugins=["log"], params={"model": {"name": "other"}})
+    assert repr(hooks) == "Hooks(['gc', 'early-stop', 'log'])"
+    assert hooks._params == {"lr": 0.001, "model/name": "other"}
+
+
+def test_a_file_that_turns_nothing_on_is_reported(tmp_path, caplog):
+    load(tmp_path, '[params]\nplugins = ["gc"]')
+    assert "no plugin is active" in caplog.text

@@ -41,6 +41,8 @@ def plugin_with(body):
         ("@hookimpl(hookwrapper=True)|def on_epoch_end(self): yield", "write wrapper=True"),
         ("def __init__(self): self.on_metrics = []|@hookimpl|def on_metrics(self): ...", "rename it"),
         ("def state_dict(self): ...", "add load_state_dict"),
+        ("@hookimpl|def on_batch_end(self): ...", "Did you mean 'on_iteration_end'"),
+        ("@hookimpl|def state_dict(self): ...", "remove @hookimpl"),
         ("def helper(self): ...", "implements no hook"),
     ],
 )

@@ -180,3 +180,9 @@ def test_a_forked_child_still_dies_of_sigterm():
 def test_wrong_options_are_refused(plugin, options, message):
     with pytest.raises(ConfigError, match=message):
         plugin(**options)
+
+
+def test_an_epochs_log_line_has_no_value_of_an_earlier_epoch(caplog):
+    caplog.set_level(logging.INFO, "trainhooks.plugins.log")
+    validate(Hooks(["monitor", "log"]), 1.0, 2.0)
+    assert ["system/" in message for message in caplog.messages] == [False, False, False, True]
