@@ -24,7 +24,8 @@ def test_each_metric_has_a_panel_and_each_journal_a_curve(command):
     }
     command("plot", "journals", VERSION_1)
     assert Path("curves.png").read_bytes().startswith(b"\x89PNG")
-    assert "No such file" in command("plot", VERSION_1, "-o", "nowhere/a.png", status=1).stderr
+    command("plot", VERSION_1, "-o", "new/a.png")
+    assert "Not a directory" in command("plot", VERSION_1, "-o", "new/a.png/b/c.png", status=1).stderr
 
 
 @pytest.mark.slow
