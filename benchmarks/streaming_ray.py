@@ -52,10 +52,10 @@ def timed(make, rows=ROWS):
     return measure
 
 
-def compare(title, contenders, rounds, slow=()):
+def compare(title, contenders, rounds, slow=(), warm_up=1):
     """Time the contenders after a warm-up. Those in `slow` take so long that they run once, last."""
     quick = {name: measure for name, measure in contenders.items() if name not in slow}
-    interleave(quick, 1)
+    interleave(quick, warm_up)
     figures = interleave(quick, rounds) | {name: contenders[name]() for name in slow}
     ratios = {name: seconds / figures["trainhooks"] for name, seconds in figures.items()}
     table(
@@ -95,8 +95,9 @@ def locally(ray, files):
             "read_parquet": timed(lambda: ray.data.read_parquet(files)),
             "from_huggingface": timed(lambda: from_huggingface(streamed(files))),
         },
-        rounds=3,
+        rounds=5,
         slow=["from_huggingface"],
+        warm_up=3,  # a new cluster's readers all get faster for this long
     )
     target("against from_huggingface as it comes", ratios["from_huggingface"], at_least=15)
     target("against from_huggingface at its best", ratios["from_huggingface, one block"], at_least=2)

@@ -102,9 +102,8 @@ def blocks(
             yield held[:end]
             held = held[end:]
         elif len(held) > MAX_RECORD_CHARS:
-            raise ValueError(
-                f"{name} has a record of over {MAX_RECORD_CHARS >> 20} million characters, or {_unclosed(held)}"
-            )
+            limit = f"{MAX_RECORD_CHARS >> 20} million characters"
+            raise ValueError(f"{name} has a record of over {limit}, or {_unclosed(held)}")
     if held.strip("\x1a \t\r\n"):  # old Windows programs end a file with 0x1a
         held += "\n"
         if whole_records(held) != len(held):
