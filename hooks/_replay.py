@@ -13,7 +13,7 @@ from ._journal_reader import JournalReader
 from ._logging import get_logger
 from ._registry import HOOK_ARGUMENTS, register
 from ._run import Run
-from ._selection import activate
+from ._selection import Exactly, activate
 
 log = get_logger("trainhooks")
 
@@ -24,7 +24,7 @@ def replay(path: str | os.PathLike[str], plugins: Iterable[object]) -> dict[str,
     Errors are contained as in a live run. A journal without an end replays as `interrupted`. At a
     damaged line the plugins hear that same end, and `JournalError` is raised.
     """
-    return feed(path, activate(plugins, environment=False))
+    return feed(path, activate(Exactly(plugins)))
 
 
 def feed(

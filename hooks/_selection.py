@@ -24,14 +24,15 @@ class Configured(list[object]):
 class Exactly(list[object]):
     """Plugins that the environment neither adds to nor takes from."""
 
+    def __init__(self, plugins: Iterable[object]) -> None:
+        super().__init__(_as_list(plugins))
 
-def activate(plugins: Iterable[object], *, environment: bool = True) -> dict[str, Any]:
+
+def activate(plugins: Iterable[object]) -> dict[str, Any]:
     """Instances by name, in calling order. A second instance of one class is `name-2`."""
-    if isinstance(plugins, str | Mapping) or not isinstance(plugins, Iterable):
-        raise ConfigError('plugins must be a list of instances and names, as in Hooks(["gc"])')
     options = plugins.options if isinstance(plugins, Configured) else {}
-    environment &= not isinstance(plugins, Exactly)
-    listed = list(plugins)
+    environment = not isinstance(plugins, Exactly)
+    listed = _as_list(plugins)
     added = _names_in("TRAINHOOKS_PLUGINS") if environment else []
     disabled = _names_in("TRAINHOOKS_DISABLE") if environment else []
     if not (listed or added or options):
@@ -59,6 +60,12 @@ def activate(plugins: Iterable[object], *, environment: bool = True) -> dict[str
             key = f"{name}-{copies}"
         active[key] = installed.build(name, options.get(name, {})) if isinstance(item, str) else item
     return active
+
+
+def _as_list(plugins: Iterable[object]) -> list[object]:
+    if isinstance(plugins, str | Mapping) or not isinstance(plugins, Iterable):
+        raise ConfigError('plugins must be a list of instances and names, as in ["gc"]')
+    return list(plugins)
 
 
 def _names_in(variable: str) -> list[str]:
