@@ -172,7 +172,9 @@ def run_lightning(job, hooks, model, batches, validation):
         strategy="ddp" if ranks > 1 else "auto",
         **options,
     )
-    LightningAdapter(hooks).attach(trainer)
+    LightningAdapter(hooks).attach(
+        trainer, save_at_stop=f"{job.folder}/stop.ckpt" if when == "stop" else None
+    )
     trainer.fit(Module(), batches, validation, ckpt_path=job.resume)
     if when == "end":
         trainer.save_checkpoint(job.checkpoint(trainer.global_step))

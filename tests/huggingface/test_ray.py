@@ -24,7 +24,6 @@ def cluster():
     try:
         with pytest.MonkeyPatch.context() as patch:
             # A cluster that `ray.init` did not start reports that its usage reports are switched off.
-            patch.setenv("RAY_USAGE_STATS_REPORT_URL", NOWHERE)
             for _ in range(2):
                 nodes.add_node(num_cpus=1, object_store_memory=200 << 20, include_dashboard=False)
         ray.init(address=nodes.address, log_to_driver=False)

@@ -10,6 +10,7 @@ import pytest
 
 from tests.huggingface.data import streamed, write_shards
 from tests.huggingface.jobs import Job, Model, run_lightning
+from tests.support.plugins import Act
 from trainhooks import Hooks
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -87,6 +88,24 @@ def test_lightning_stopped_within_an_epoch_goes_on_with_that_pass(job, filtered)
     for done in (2, 5, 6):
         replace(unbroken, stop_at=done).run()
         assert_continues(whole, resumed(unbroken, done).run(), done)
+
+
+@pytest.mark.parametrize("filtered", [False, True], ids=["counted", "filtered"])
+@pytest.mark.parametrize("done", [2, 6, 7])
+def test_lightning_resumes_exactly_from_the_checkpoint_at_a_plugins_stop(tmp_path, done, filtered):
+    files = write_shards(tmp_path / "data", [9, 3, 10])
+
+    def train(*plugins, resume=None):
+        hooks, model = Hooks(["huggingface", *plugins]), Model()
+        source = streamed(files).filter(bool) if filtered else files
+        batches = hooks.read_dataset(source, batch_size=4, shuffle=True).to_torch()
+        job = Job("lightning", "", str(tmp_path), epochs=2, resume=resume, options={"save": "stop"})
+        run_lightning(job, hooks, model, batches, None)
+        return model.seen, [weights.tolist() for weights in model.parameters()]
+
+    seen, weights = train()
+    train(Act("iteration_end", done))
+    assert train(resume=str(tmp_path / "stop.ckpt")) == (seen[done:], weights)
 
 
 def test_the_trainer_with_accumulation(job):

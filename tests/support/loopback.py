@@ -15,6 +15,7 @@ SWITCHES = {
     "COMET_ERROR_TRACKING_ENABLE": "false",  # else it reports to Sentry
     "COMET_URL_OVERRIDE": f"{NOWHERE}/clientlib/",
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": NOWHERE,  # a test cluster reports even with stats off
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system: bind to 127.0.0.1
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
     "HF_HUB_DISABLE_TELEMETRY": "1",
