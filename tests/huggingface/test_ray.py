@@ -12,7 +12,6 @@ from ray.cluster_utils import Cluster
 
 from tests.huggingface import chains
 from tests.huggingface.data import ids_of, numbered, parquet_bytes, read, streamed, write_shards
-from tests.support.loopback import NOWHERE
 from trainhooks.plugins.huggingface import HuggingFaceDatasource
 
 pytestmark = pytest.mark.slow
@@ -22,10 +21,8 @@ pytestmark = pytest.mark.slow
 def cluster():
     nodes = Cluster()
     try:
-        with pytest.MonkeyPatch.context() as patch:
-            # A cluster that `ray.init` did not start reports that its usage reports are switched off.
-            for _ in range(2):
-                nodes.add_node(num_cpus=1, object_store_memory=200 << 20, include_dashboard=False)
+        for _ in range(2):
+            nodes.add_node(num_cpus=1, object_store_memory=200 << 20, include_dashboard=False)
         ray.init(address=nodes.address, log_to_driver=False)
         context = ray.data.DataContext.get_current()
         context.execution_options.preserve_order, context.enable_progress_bars = True, False
