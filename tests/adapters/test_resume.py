@@ -1,6 +1,7 @@
 """Checkpoints are made here, and one new process resumes from them all."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -38,8 +39,8 @@ PAIRS = [
 ]
 
 
-def by_age(path):
-    return path.stat().st_mtime_ns
+def by_step(path):
+    return [int(number) for number in re.findall(r"\d+", path.name)]
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +50,7 @@ def resumed(tmp_path_factory):
         settings, plugins, index, *_ = CASES[case]
         job = Job(tmp_path_factory.mktemp("first"), **settings)
         DRIVERS[framework](plugins and Hooks([plugin() for plugin in plugins]), job).train()
-        checkpoint = sorted(job.folder.iterdir(), key=by_age)[index]
+        checkpoint = sorted(job.folder.iterdir(), key=by_step)[index]
         plan.append([framework, str(checkpoint), job.accumulate])
     folder = tmp_path_factory.mktemp("second")
     run_python(__file__, folder, json.dumps(plan))

@@ -7,6 +7,7 @@ import sys
 from dataclasses import asdict, replace
 
 import pytest
+import torch
 
 from tests.huggingface.data import streamed, write_shards
 from tests.huggingface.jobs import Job, Model, run_lightning
@@ -96,6 +97,7 @@ def test_lightning_resumes_exactly_from_the_checkpoint_at_a_plugins_stop(tmp_pat
     files = write_shards(tmp_path / "data", [9, 3, 10])
 
     def train(*plugins, resume=None):
+        torch.manual_seed(0)
         hooks, model = Hooks(["huggingface", *plugins]), Model()
         source = streamed(files).filter(bool) if filtered else files
         batches = hooks.read_dataset(source, batch_size=4, shuffle=True).to_torch()
