@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 import warnings
+from statistics import median
 
 import lightning.pytorch as pl
 import torch
@@ -69,7 +70,7 @@ def bare_event(listeners, through_pluggy, count=20_000):
         return nanoseconds_each(pluggy if through_pluggy else ours, count, plugins)
 
 
-def ignite_iteration(kind, listeners, count=20_000):
+def ignite_iteration(kind, listeners, count=5_000):
     engine, added = Engine(lambda engine, batch: 1.0), [kind() for _ in range(listeners)]
     if kind is Plugin:
         IgniteAdapter(Hooks(added)).attach(engine)
@@ -110,10 +111,11 @@ def lightning_iteration(kind, listeners, count=300):
 
 def in_a_loop(framework, iteration, native, rounds):
     cases = [(native, 0), (native, 1), (Plugin, 1), (native, 10), (Plugin, 10)]
-    found = interleave({case: lambda case=case: iteration(*case) for case in cases}, rounds)
-    added = {case: float(found[case] - found[native, 0]) for case in cases}
+    found = [{case: iteration(*case) for case in cases} for _ in range(rounds)]
+    # Differences within a round, since the machine's speed drifts by more than a listener costs.
+    added = {case: float(median(one[case] - one[native, 0] for one in found)) for case in cases}
     table(
-        f"Added to each {framework} iteration of {found[native, 0]:,.0f} ns, in ns",
+        f"Added to each {framework} iteration of {median(one[native, 0] for one in found):,.0f} ns, in ns",
         ["listeners", f"native {native.__name__.lower()}s", "plugins with their adapter", "ratio"],
         [(n, added[native, n], added[Plugin, n], added[Plugin, n] / added[native, n]) for n in (1, 10)],
     )
@@ -138,7 +140,7 @@ def main():
         [(n, found[n, True], found[n, False], found[n, False] / found[n, True]) for n in (0, 1, 10)],
     )
     target("10 plugins, ours over pluggy", found[10, False] / found[10, True], at_most=0.25)
-    in_a_loop("Ignite", ignite_iteration, Handler, 21)
+    in_a_loop("Ignite", ignite_iteration, Handler, 101)
     in_a_loop("Lightning", lightning_iteration, Callback, 31)
     with tempfile.TemporaryDirectory() as cache:
         names = ("pluggy", "trainhooks")
