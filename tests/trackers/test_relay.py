@@ -50,12 +50,14 @@ def test_the_plugin_hears_the_run_in_another_process_and_nothing_is_left_behind(
     hooks = Hooks([live, relay()], params={"lr": 0.1})
     monkeypatch.setenv("TRAINHOOKS_PLUGINS", "journal")
     fault("chatter")
-    before = threading.active_count(), psutil.Process().num_fds()
+    threads, files = set(threading.enumerate()), psutil.Process().num_fds()
     train(hooks, each=lambda iteration: iteration == 2 and wait_until(lambda: len(delivered()) > 3))
     assert delivered() == live.trace()
     assert f'"pid": {os.getpid()},' not in Path("sink.built").read_text()
     assert caplog.messages == ["tests.trackers.sinks:Sink: a word from the helper"]
-    assert (threading.active_count(), psutil.Process().num_fds()) == before
+    # What earlier tests left may go away meanwhile.
+    assert set(threading.enumerate()) <= threads
+    assert psutil.Process().num_fds() <= files
     assert not helpers_of()
     assert not os.path.exists("journals")
 
