@@ -238,6 +238,7 @@ def test_the_users_exception_callback_still_hears_and_can_save(build, tmp_path):
 
 
 @pytest.mark.parametrize("as_callback", [False, True])
+@pytest.mark.slow
 def test_tuner_trials_are_not_training(build, as_callback):
     class Steps(LightningSteps):
         lr, batch_size = 0.25, 1

@@ -132,6 +132,7 @@ FAILURES = {
 @pytest.mark.parametrize("kind", [ArithmeticError, KeyboardInterrupt])
 @pytest.mark.parametrize("where", FAILURES)
 @pytest.mark.parametrize("framework", DRIVERS)
+@pytest.mark.slow
 def test_an_exception_ends_the_run_once_and_arrives_unchanged(framework, where, kind, tmp_path, keep_sigint):
     recorder, error = Recorder(), kind("the user's")
     job = Job(tmp_path, fail_in=where, error=error)
@@ -227,6 +228,7 @@ def test_training_is_the_same_with_and_without_the_adapter(framework, tmp_path):
 
 
 @pytest.mark.parametrize("framework", ADAPTERS)
+@pytest.mark.slow
 def test_attaching_twice_changes_nothing_and_detach_undoes_it(framework, tmp_path):
     recorder = Recorder()
     hooks = Hooks([recorder])
@@ -260,6 +262,7 @@ def test_an_adapter_names_what_it_takes(framework, tmp_path):
 
 
 @pytest.mark.parametrize("framework", ADAPTERS)
+@pytest.mark.slow
 def test_attaching_makes_no_reference_cycle(framework, tmp_path):
     def freed(hooks, *, collect):
         driver = DRIVERS[framework](hooks, Job(tmp_path))
@@ -295,6 +298,7 @@ def test_attaching_makes_no_reference_cycle(framework, tmp_path):
     ],
 )
 @pytest.mark.parametrize("framework", [*LIGHTNING, "transformers"])
+@pytest.mark.slow
 def test_the_checkpoint_at_a_stop_resumes_at_the_next_batch(
     framework, event, iteration, accumulate, saved_at, tmp_path
 ):
@@ -318,6 +322,7 @@ class EpochCounter(Counter):
 
 
 @pytest.mark.parametrize("framework", DRIVERS)
+@pytest.mark.slow
 def test_an_epochs_checkpoint_holds_what_plugins_did_in_on_epoch_end(framework, tmp_path, caplog):
     DRIVERS[framework](Hooks([EpochCounter()]), Job(tmp_path, save="epoch")).train()
     counter = EpochCounter()

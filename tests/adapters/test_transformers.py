@@ -13,6 +13,7 @@ def build(folder, job=None, **options):
     return Transformers(Hooks([recorder], strict=True), Job(folder, **job or {}), **options), recorder
 
 
+@pytest.mark.slow
 def test_it_passes_check_adapter(tmp_path):
     def train(hooks, asked):
         job = Job(tmp_path, epochs=asked.epochs, values=tuple(map(float, asked.batches)))

@@ -155,12 +155,14 @@ def test_a_journals_text_stays_text(command):
         assert not any(raw in output for raw in ("\x1b[2J", "\x07", "\u202e", "\nfake"))
 
 
+@pytest.mark.slow
 def test_replay_passes_options(command):
     command("replay", VERSION_1, VERSION_1, "-p", "journal", "-p", "gc", "-o", "journal.directory=2024")
     copies = list(Path("2024").iterdir())
     assert [recorded(path).trace() for path in copies] == [recorded(VERSION_1).trace()] * 2
 
 
+@pytest.mark.slow
 def test_replay_points_to_an_unfinished_delivery_and_resume_checks_it(command):
     Path("a.jsonl").write_bytes(VERSION_1.read_bytes())
     delivery = Path("a.jsonl.delivery")

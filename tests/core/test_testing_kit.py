@@ -10,6 +10,7 @@ from trainhooks.testing import Event, Recorder, check_adapter, check_plugin
 
 
 @pytest.mark.parametrize("name", ["gc", "log", "early-stop", "nan-guard", "monitor", "huggingface"])
+@pytest.mark.slow
 def test_built_in_plugins_pass(name):
     check_plugin(lambda: Hooks([name]).plugin(name))
 

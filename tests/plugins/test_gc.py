@@ -99,6 +99,7 @@ def test_cycles_holding_tensors_are_freed_whether_made_before_or_after_the_freez
     assert not any(reference() for reference in watched)
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_over_a_long_run(only_our_collections):
     tracemalloc.start()
     try:
@@ -110,6 +111,7 @@ def test_memory_stays_flat_over_a_long_run(only_our_collections):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 def test_the_interpreter_is_put_back_after_a_failure_too():
     gc.collect()
     before, frozen = (gc.get_threshold(), gc.isenabled()), gc.get_freeze_count()
@@ -144,6 +146,7 @@ def test_without_freezing_every_collection_is_a_full_one(only_our_collections):
         assert watched() is None
 
 
+@pytest.mark.slow
 def test_held_back_collection_has_a_safety_net_and_forked_workers_keep_theirs():
     threshold = gc.get_threshold()
     with Hooks([GarbageCollector(automatic=False)]).loop():
@@ -160,6 +163,7 @@ def test_held_back_collection_has_a_safety_net_and_forked_workers_keep_theirs():
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="reads Linux's memory counters")
+@pytest.mark.slow
 def test_the_log_line_has_counts_objects_the_pause_and_the_memory_returned(caplog, only_our_collections):
     caplog.set_level(logging.WARNING, "trainhooks")
     plugin = GarbageCollector(log_level=logging.WARNING, malloc_trim=True, empty_cuda_cache=True)
