@@ -22,6 +22,12 @@ def seconds(function):
     return time.perf_counter() - start
 
 
+def megabytes(process):
+    """A psutil process's own memory. Mapped files are left out: their eviction would hide a leak."""
+    memory = process.memory_info()
+    return (memory.rss - getattr(memory, "shared", 0)) / 1e6
+
+
 def table(title, header, rows):
     """Print a Markdown table."""
     print(f"\n### {title}\n")

@@ -10,7 +10,7 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.harness import table, target
+from benchmarks.harness import megabytes, table, target
 from trainhooks import Hooks
 from trainhooks.plugins.comet import Comet
 from trainhooks.plugins.early_stop import EarlyStop
@@ -39,14 +39,8 @@ def all_plugins(**options):
 def usage():
     process = psutil.Process()
     children = process.children(recursive=True)
-    helpers = sum(child.memory_info().rss for child in children)
-    return (
-        process.memory_info().rss / 1e6,
-        helpers / 1e6,
-        process.num_threads(),
-        len(children),
-        process.num_fds(),
-    )
+    helpers = sum(map(megabytes, children))
+    return megabytes(process), helpers, process.num_threads(), len(children), process.num_fds()
 
 
 def train(hooks, batches, epochs, after_epoch=lambda epoch: None):

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.dataset
 import pyarrow.parquet as pq
 
-from benchmarks.harness import interleave, table, target
+from benchmarks.harness import interleave, megabytes, table, target
 from trainhooks import Hooks
 
 FILES, ROWS, ROW_GROUP, BATCH = 16, 1_000_000, 4096, 256
@@ -173,9 +173,9 @@ def peak_megabytes(files, shuffle, pause):
     for batch in read(files, shuffle=shuffle):
         rows += batch.num_rows
         time.sleep(pause)
-        peak = max(peak, process.memory_info().rss)
+        peak = max(peak, megabytes(process))
     assert rows == ROWS * len(files) // FILES
-    return peak / 1e6
+    return peak
 
 
 def memory(files):

@@ -24,7 +24,7 @@ from trainhooks.plugins.comet import Comet
 from trainhooks.plugins.comet._sdk import start_experiment
 from trainhooks.plugins.tensorboard import TensorBoard
 
-STEPS, ROUNDS, STEP_SECONDS = 2_500, 3, 1.3e-3
+STEPS, ROUNDS, STEP_SECONDS = 2_500, 5, 1.3e-3
 NAMES = [f"metric_{index}" for index in range(10)]
 POINTS = STEPS * len(NAMES)
 API_KEY = "NotARealKey0123456789abcd"

@@ -1,4 +1,4 @@
-"""Resident memory over a million steps of 10 scalars: the training process, Comet's helper, and a replay."""
+"""Memory over a million steps of 10 scalars: the training process, Comet's helper, and a replay."""
 
 import logging
 import os
@@ -17,10 +17,6 @@ STEPS = 1_000_000
 NAMES = [f"metric_{index}" for index in range(10)]
 
 
-def megabytes(process):
-    return process.memory_info().rss / 1e6
-
-
 class Gauge:
     """This process's memory at every tenth of the run."""
 
@@ -30,12 +26,12 @@ class Gauge:
     @hookimpl
     def on_iteration_end(self, iteration):
         if not iteration % (STEPS // 10):
-            self.samples.append(megabytes(psutil.Process()))
+            self.samples.append(harness.megabytes(psutil.Process()))
 
 
 def watch(helper, samples):
     try:
-        while size := megabytes(helper):
+        while size := harness.megabytes(helper):
             samples.append(size)
             time.sleep(0.2)
     except psutil.NoSuchProcess:

@@ -1,3 +1,4 @@
+import re
 import signal
 import sys
 
@@ -7,6 +8,7 @@ from hypothesis import settings
 from tests.support import loopback
 
 REFUSED = loopback.confine()
+SLOW_FRAMEWORKS = {"monai", "pytorch_lightning", "transformers"}
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
@@ -48,3 +50,20 @@ def install(tmp_path, monkeypatch):
     yield install
     for module in modules:
         sys.modules.pop(module, None)
+
+
+def pytest_collection_modifyitems(items):
+    """Of the tests for every framework, `make quick` keeps Ignite, Lightning and the plain loop."""
+    for item in items:
+        arguments = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        if any(name in SLOW_FRAMEWORKS for name in arguments if isinstance(name, str)):
+            item.add_marker(pytest.mark.slow)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`make quick` does not import a file that is slow as a whole: the imports alone take many seconds."""
+    if config.option.markexpr != "not slow" or not collection_path.match("test_*.py"):
+        return None
+    return (
+        True if re.search(r"^pytestmark = .*mark\.slow", collection_path.read_text("utf-8"), re.M) else None
+    )

@@ -204,6 +204,7 @@ def test_on_checkpoint_names_the_newest_file_not_the_best(tmp_path):
     assert paths == [str(tmp_path / f"model_accuracy={score}.pt") for score in ("1.0000", "0.5000")]
 
 
+@pytest.mark.slow
 def test_monais_own_handlers_save_validate_and_resume(tmp_path):
     from monai.handlers import CheckpointLoader, CheckpointSaver, ValidationHandler
 

@@ -1,5 +1,6 @@
 import math
 
+import pytest
 import torch
 from transformers import EarlyStoppingCallback, TrainerCallback
 
@@ -7,13 +8,14 @@ from tests.support.frameworks import Job, Transformers, outline
 from trainhooks import Hooks
 from trainhooks.testing import Recorder, check_adapter
 
+pytestmark = pytest.mark.slow
+
 
 def build(folder, job=None, **options):
     recorder = Recorder()
     return Transformers(Hooks([recorder], strict=True), Job(folder, **job or {}), **options), recorder
 
 
-@pytest.mark.slow
 def test_it_passes_check_adapter(tmp_path):
     def train(hooks, asked):
         job = Job(tmp_path, epochs=asked.epochs, values=tuple(map(float, asked.batches)))
