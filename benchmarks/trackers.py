@@ -1,6 +1,7 @@
 """What logging 10 scalars costs a 1.3 ms torch step: ours, the Comet SDK and Lightning's loggers.
 
-Each measurement runs in a forked process of its own, since importing the SDK changes a process.
+Each measurement runs in a forked process of its own, since importing the SDK changes a process. It is
+compared with unlogged steps just before and after it, since a shared machine's speed drifts within seconds.
 """
 
 import contextlib
@@ -14,6 +15,7 @@ import time
 import zipfile
 from pathlib import Path
 
+import psutil
 import torch
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
@@ -24,7 +26,7 @@ from trainhooks.plugins.comet import Comet
 from trainhooks.plugins.comet._sdk import start_experiment
 from trainhooks.plugins.tensorboard import TensorBoard
 
-STEPS, ROUNDS, STEP_SECONDS = 2_500, 5, 1.3e-3
+STEPS, UNLOGGED_STEPS, ROUNDS, STEP_SECONDS = 2_500, 500, 5, 1.3e-3
 NAMES = [f"metric_{index}" for index in range(10)]
 POINTS = STEPS * len(NAMES)
 API_KEY = "NotARealKey0123456789abcd"
@@ -60,6 +62,13 @@ def calibrate():
 @contextlib.contextmanager
 def nothing():
     yield lambda metrics, iteration: None
+
+
+@contextlib.contextmanager
+def bare_writes():
+    """The least that a journal can cost: two lines of its usual lengths, each handed to the system."""
+    with open("lines", "wb", buffering=0) as file:
+        yield lambda metrics, iteration: file.write(b"m" * 420) + file.write(b"i" * 78)
 
 
 class Idle:
@@ -124,10 +133,12 @@ def in_csv(server, folder):
 
 
 BASE, IDLE, JOURNAL, INLINE = "no logging", "a plugin that does nothing", "`journal`", "Comet SDK inline"
+WRITES = "two bare writes to a file"
 THINNED, WHOLE = "`comet` online, thinned to the rate limit", "`comet` online, `rate_limit=0`"
 CONTENDERS = {
     BASE: (nothing, lambda server, folder: 0),
     IDLE: (lambda: ours(Idle()), lambda server, folder: 0),
+    WRITES: (bare_writes, lambda server, folder: 0),
     JOURNAL: (lambda: ours("journal"), in_journal),
     THINNED: (lambda: ours(Comet(api_key=API_KEY)), on_server),
     WHOLE: (lambda: ours(Comet(api_key=API_KEY, rate_limit=0)), on_server),
@@ -142,15 +153,20 @@ CONTENDERS = {
 }
 
 
+def helper_seconds():
+    return sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children())
+
+
 def train(tracker, width, folder, results):
     os.chdir(folder)
     logging.getLogger("trainhooks").setLevel(logging.ERROR)
     step, clock = make_step(width), time.perf_counter
     for _ in range(100):
         step()
+    unlogged = [harness.seconds(step) for _ in range(UNLOGGED_STEPS)]
     steps, logging_seconds, opening = [], 0.0, clock()
     with tracker() as log:
-        opened = clock()
+        opened, helper_at_start = clock(), helper_seconds()
         for iteration in range(1, STEPS + 1):
             start = clock()
             loss = step()
@@ -160,13 +176,18 @@ def train(tracker, width, folder, results):
             end = clock()
             steps.append(end - start)
             logging_seconds += end - computed
+        helper = helper_seconds() - helper_at_start
+    drained = clock()
+    unlogged += [harness.seconds(step) for _ in range(UNLOGGED_STEPS)]
     results.send(
         {
             "step": statistics.fmean(steps) * 1e6,
+            "slowdown": statistics.fmean(steps) / statistics.fmean(unlogged),
+            "helper": helper / STEPS * 1e6,
             "p99": statistics.quantiles(steps, n=100)[-1] * 1e6,
             "call": logging_seconds / STEPS * 1e6,
             "start": opened - opening,
-            "drain": clock() - end,
+            "drain": drained - end,
         }
     )
 
@@ -183,7 +204,7 @@ def measure(name, width):
         figures = ours_end.recv()
         process.join()
         figures["points"] = count(server, Path(folder))
-    assert name in (BASE, IDLE, THINNED) or figures["points"] == POINTS, (name, figures["points"])
+    assert name in (BASE, IDLE, WRITES, THINNED) or figures["points"] == POINTS, (name, figures["points"])
     return figures
 
 
@@ -206,22 +227,25 @@ def main():
             "to no logging",
             "p99, µs",
             "logging call, µs",
+            "helper's CPU, µs",
             "start, s",
             "drain, s",
             "points delivered",
         ],
         [
-            [name, median(name, "step"), ratio(name, "step", BASE)]
-            + [median(name, figure) for figure in ("p99", "call")]
+            [name]
+            + [median(name, figure) for figure in ("step", "slowdown", "p99", "call", "helper")]
             + [f"{median(name, figure):.2f}" for figure in ("start", "drain")]
             + [median(name, "points")]
             for name in CONTENDERS
         ],
     )
     harness.target("the journal's call, to the inline SDK's", ratio(JOURNAL, "call", INLINE), at_most=0.1)
-    print(f"- of the journal's call, dispatch takes {ratio(IDLE, 'call', JOURNAL):.0%}")
+    for name in (IDLE, WRITES):
+        print(f"- {name}, to the journal's call: {ratio(name, 'call', JOURNAL):.0%}")
     for name in (THINNED, WHOLE):
-        harness.target(f"the step with {name}, to no logging", ratio(name, "step", BASE), at_most=1.15)
+        harness.target(f"the step with {name}, to no logging", median(name, "slowdown"), at_most=1.15)
+        print(f"  - its rounds: {', '.join(format(one[name]['slowdown'], '.2f') for one in rounds)}")
 
 
 if __name__ == "__main__":
