@@ -1,18 +1,35 @@
 PYTHON ?= python3
 TOX = .tox/bootstrap/bin/tox
+RUN = $(TOX) exec -qq -e full --
 
-.PHONY: demo test quick lint bench lowest
+.PHONY: test quick lint demo bench lowest install
 
 # Everything: ruff, mypy, import-linter and pytest.
-test: $(TOX)
+test: lint
 	$(TOX) run
 
-demo lint lowest: $(TOX)
-	$(TOX) run -q -e $@
+# `make quick ARGS="-k ignite"`
+quick: $(TOX)
+	$(TOX) run -q -e full -- -m "not slow" $(ARGS)
 
-# `make quick ARGS="-k ignite"`, `make bench ARGS="dispatch gc_pause"`
-quick bench: $(TOX)
-	$(TOX) run -q -e $@ -- $(ARGS)
+lint: install
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) mypy
+	$(RUN) python -c "from importlinter.cli import lint_imports_command as main; main()"
+
+demo: install
+	$(RUN) python examples/demo.py
+
+# `make bench ARGS="dispatch gc_pause"`
+bench: install
+	$(RUN) python -m benchmarks $(ARGS)
+
+lowest: $(TOX)
+	$(TOX) run -q -e lowest
+
+install: $(TOX)
+	$(TOX) run -q -e full --notest
 
 $(TOX): constraints.txt
 	$(PYTHON) -m venv .tox/bootstrap
