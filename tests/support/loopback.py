@@ -46,6 +46,7 @@ def confine():
         SWITCHES,
         HOME=str(home),
         HF_HOME=str(home / "huggingface"),
+        RAY_TMPDIR=str(home),  # else `ray.init()` joins a cluster that another test process has started
         LOOPBACK_GUARD_LOG=str(refused),
         PYTHONPATH=os.pathsep.join(filter(None, paths)),
     )

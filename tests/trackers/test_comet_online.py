@@ -90,6 +90,8 @@ def test_a_fault_loses_nothing_and_repeats_nothing(server, caplog, fault, lasts)
     def each(iteration):
         if iteration == 100:
             wait_until(lambda: server.runs and len(server.runs[comet.version].metrics) == 100)
+            # What was sent but not yet recorded as delivered would rightly be sent again.
+            wait_until(lambda: delivery_of(comet.path)["lines"] == comet.path.read_bytes().count(b"\n"))
             setattr(server, fault, True)
         elif iteration == 2000:
             # The loop came this far while the server took nothing.
