@@ -1,3 +1,4 @@
+import gc
 import re
 import signal
 import sys
@@ -50,6 +51,21 @@ def install(tmp_path, monkeypatch):
     yield install
     for module in modules:
         sys.modules.pop(module, None)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing the frameworks leaves little garbage, and looking for it takes seconds."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
+def pytest_sessionfinish():
+    """Nor is it worth searching their objects again on the way out."""
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(items):

@@ -18,7 +18,7 @@ from trainhooks.testing import Recorder, check_adapter
 FULL_RUN = "( [ 1 2 3 val ] [ 4 5 6 val ] completed )"
 
 
-@pytest.fixture(params=[Lightning, PytorchLightning])
+@pytest.fixture(params=[Lightning, pytest.param(PytorchLightning, marks=pytest.mark.slow)])
 def build(request, tmp_path):
     def build(steps=LightningSteps, *plugins, job=None, log_every=1, **options):
         recorder = Recorder()
@@ -28,6 +28,7 @@ def build(request, tmp_path):
     return build
 
 
+@pytest.mark.slow
 def test_it_passes_check_adapter(build, keep_sigint):
     def train(hooks, job):
         class Steps(LightningSteps):

@@ -151,6 +151,7 @@ CALLS = {
 }
 
 
+@pytest.mark.slow
 @settings(max_examples=80)
 @given(st.lists(st.sampled_from([*CALLS, "epoch", "batch", "batch"]), max_size=15))
 def test_no_order_of_calls_breaks_the_grammar(calls):

@@ -97,6 +97,7 @@ class Unmarked:
     def on_metrics(self): ...
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("plugin", "words"),
     [
@@ -158,6 +159,7 @@ def test_a_correct_adapter_passes():
     check_adapter(adapter_with(None))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flaw", "words"),
     [

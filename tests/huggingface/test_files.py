@@ -53,6 +53,7 @@ CONTENTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compression", COMPRESSORS)
 @pytest.mark.parametrize("kind", CONTENTS)
 def test_every_format_and_compression(tmp_path, kind, compression):

@@ -76,6 +76,7 @@ def test_wrong_options_list_the_choices(options, message):
         GarbageCollector(**options)
 
 
+@pytest.mark.slow
 def test_cycles_holding_tensors_are_freed_whether_made_before_or_after_the_freeze(only_our_collections):
     try:
         from torch import ones as make_tensor

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import pickle
 import random
@@ -7,7 +8,6 @@ import sys
 import threading
 from pathlib import Path
 
-import psutil
 import pytest
 
 from tests.support.processes import run_python
@@ -40,6 +40,16 @@ def fault(name):
     return path
 
 
+def open_files():
+    """Each descriptor with what it points to, pipes too, since a number may be used again."""
+    files = set()
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):  # the listing's own is closed by now
+            status = os.fstat(descriptor)
+            files.add((descriptor, status.st_dev, status.st_ino))
+    return files
+
+
 def delivered():
     return Path("sink").read_text().splitlines() if os.path.exists("sink") else []
 
@@ -50,14 +60,14 @@ def test_the_plugin_hears_the_run_in_another_process_and_nothing_is_left_behind(
     hooks = Hooks([live, relay()], params={"lr": 0.1})
     monkeypatch.setenv("TRAINHOOKS_PLUGINS", "journal")
     fault("chatter")
-    threads, files = set(threading.enumerate()), psutil.Process().num_fds()
+    threads, files = set(threading.enumerate()), open_files()
     train(hooks, each=lambda iteration: iteration == 2 and wait_until(lambda: len(delivered()) > 3))
     assert delivered() == live.trace()
     assert f'"pid": {os.getpid()},' not in Path("sink.built").read_text()
     assert caplog.messages == ["tests.trackers.sinks:Sink: a word from the helper"]
     # What earlier tests left may go away meanwhile.
     assert set(threading.enumerate()) <= threads
-    assert psutil.Process().num_fds() <= files
+    assert open_files() <= files
     assert not helpers_of()
     assert not os.path.exists("journals")
 
