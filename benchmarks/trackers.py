@@ -26,7 +26,7 @@ from trainhooks.plugins.comet import Comet
 from trainhooks.plugins.comet._sdk import start_experiment
 from trainhooks.plugins.tensorboard import TensorBoard
 
-STEPS, UNLOGGED_STEPS, ROUNDS, STEP_SECONDS = 2_500, 500, 5, 1.3e-3
+STEPS, UNLOGGED_STEPS, ROUNDS, STEP_SECONDS = 2_500, 500, 15, 1.3e-3
 NAMES = [f"metric_{index}" for index in range(10)]
 POINTS = STEPS * len(NAMES)
 API_KEY = "NotARealKey0123456789abcd"
@@ -167,6 +167,7 @@ def train(tracker, width, folder, results):
     steps, logging_seconds, opening = [], 0.0, clock()
     with tracker() as log:
         opened, helper_at_start = clock(), helper_seconds()
+        off_core_at_start = clock() - time.thread_time()
         for iteration in range(1, STEPS + 1):
             start = clock()
             loss = step()
@@ -176,6 +177,7 @@ def train(tracker, width, folder, results):
             end = clock()
             steps.append(end - start)
             logging_seconds += end - computed
+        off_core = clock() - time.thread_time() - off_core_at_start
         helper = helper_seconds() - helper_at_start
     drained = clock()
     unlogged += [harness.seconds(step) for _ in range(UNLOGGED_STEPS)]
@@ -186,6 +188,7 @@ def train(tracker, width, folder, results):
             "helper": helper / STEPS * 1e6,
             "p99": statistics.quantiles(steps, n=100)[-1] * 1e6,
             "call": logging_seconds / STEPS * 1e6,
+            "off core": off_core / STEPS * 1e6,
             "start": opened - opening,
             "drain": drained - end,
         }
@@ -227,6 +230,7 @@ def main():
             "to no logging",
             "p99, µs",
             "logging call, µs",
+            "off its core, µs",
             "helper's CPU, µs",
             "start, s",
             "drain, s",
@@ -234,7 +238,7 @@ def main():
         ],
         [
             [name]
-            + [median(name, figure) for figure in ("step", "slowdown", "p99", "call", "helper")]
+            + [median(name, figure) for figure in ("step", "slowdown", "p99", "call", "off core", "helper")]
             + [f"{median(name, figure):.2f}" for figure in ("start", "drain")]
             + [median(name, "points")]
             for name in CONTENDERS
@@ -245,7 +249,8 @@ def main():
         print(f"- {name}, to the journal's call: {ratio(name, 'call', JOURNAL):.0%}")
     for name in (THINNED, WHOLE):
         harness.target(f"the step with {name}, to no logging", median(name, "slowdown"), at_most=1.15)
-        print(f"  - its rounds: {', '.join(format(one[name]['slowdown'], '.2f') for one in rounds)}")
+    for name in (BASE, THINNED, WHOLE):
+        print(f"- rounds of {name}: {', '.join(format(one[name]['slowdown'], '.2f') for one in rounds)}")
 
 
 if __name__ == "__main__":

@@ -7,10 +7,10 @@ import json
 import os
 import shlex
 import shutil
-import sys
 from collections.abc import Mapping
 from typing import Any
 
+from ._discovery import PYTHON
 from ._errors import JournalError
 from ._params import flatten_params
 from ._secrets import MASK
@@ -74,7 +74,7 @@ def resume_command(journal: str, plugin: str, options: Mapping[str, Any]) -> str
 
 def _program() -> str:
     """The command's name, or its path if this environment is not the one on PATH."""
-    own = shutil.which("trainhooks", path=os.path.dirname(sys.executable))
+    own = shutil.which("trainhooks", path=os.path.dirname(PYTHON))
     return own if own and own != shutil.which("trainhooks") else "trainhooks"
 
 

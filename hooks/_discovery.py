@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 import sys
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
 GROUP = "trainhooks.plugins"
+# Taken at import: if Python was found by a relative PATH entry, a later chdir would lose it.
+PYTHON = sys.executable and os.path.abspath(sys.executable)
 
 
 def require_extra(extra: str, *modules: str, package: str = "trainhooks") -> None:

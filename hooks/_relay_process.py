@@ -15,6 +15,7 @@ from time import monotonic
 from typing import Any
 
 from ._delivery import Delivery
+from ._discovery import PYTHON
 from ._errors import ConfigError
 from ._logging import get_logger
 
@@ -96,7 +97,7 @@ class Helper:
     def _spawn(self) -> subprocess.Popen[bytes]:
         import_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "trainhooks._relay_helper"],
+            [PYTHON, "-P", "-m", "trainhooks._relay_helper"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={**os.environ, "PYTHONPATH": import_path},

@@ -266,3 +266,15 @@ def test_mistakes_are_refused_in_the_constructor(build, message):
 @slow
 def test_the_contract():
     check_plugin(relay)
+
+
+@slow
+def test_the_helper_starts_after_a_chdir_when_python_was_found_by_a_relative_path():
+    folder, python = os.path.split(sys.executable)
+    script = (
+        "import os, trainhooks; os.mkdir('outputs'); os.chdir('outputs')\n"
+        "from tests.trackers.test_relay import *; train(Hooks([relay()]))"
+    )
+    run_python("-c", script, python=python, env={**os.environ, "PATH": os.path.relpath(folder)})
+    os.chdir("outputs")
+    assert delivered()[-1].endswith("run_end completed")
