@@ -17,6 +17,8 @@ from ignite.handlers import Checkpoint
 class _RecordingMetrics(dict[str, Any]):
     """Stands in for `state.metrics` during a run. Ignite never clears it, so only a write shows freshness."""
 
+    __slots__ = ("written",)  # read at every iteration
+
     def __init__(self, values: Mapping[str, Any]) -> None:
         super().__init__(values)
         self.written: dict[str, Any] = {}
@@ -58,12 +60,7 @@ class FreshMetrics:
         if not recording.written:
             return {}
         fresh, recording.written = recording.written, {}
-        # A metric that gives a mapping is stored twice: whole, and key by key.
-        return {
-            name: value
-            for name, value in fresh.items()
-            if not (isinstance(value, Mapping) and value.keys() <= fresh.keys())
-        }
+        return _without_doubles(fresh)
 
     def close(self) -> None:
         state = self._engine.state
@@ -72,6 +69,15 @@ class FreshMetrics:
                 self._original.pop(removed, None)
             self._original.update(self._recording)
             state.metrics = self._original
+
+
+def _without_doubles(metrics: dict[str, Any]) -> dict[str, Any]:
+    """A metric that gives a mapping is stored twice: whole, and key by key."""
+    return {
+        name: value
+        for name, value in metrics.items()
+        if not (isinstance(value, Mapping) and value.keys() <= metrics.keys())
+    }
 
 
 @contextlib.contextmanager
