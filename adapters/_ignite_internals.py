@@ -60,7 +60,7 @@ class FreshMetrics:
         if not recording.written:
             return {}
         fresh, recording.written = recording.written, {}
-        return _without_doubles(fresh)
+        return _without_doubles(fresh)  # a comprehension here would slow every call, the empty ones too
 
     def close(self) -> None:
         state = self._engine.state
