@@ -46,7 +46,7 @@ def main():
         # The loop does no work here, so it outruns the helper.
         comet = Comet(api_key="NotARealKey0123456789abcd", save_dir=folder, deadline=240)
         with Hooks([comet, live]).loop() as loop:
-            (helper,) = [p for p in psutil.Process().children() if "trainhooks._relay_helper" in p.cmdline()]
+            (helper,) = [p for p in psutil.Process().children() if "trainhooks._relay.worker" in p.cmdline()]
             watcher = threading.Thread(target=watch, args=(helper, in_helper))
             watcher.start()
             for step in loop.iterations(range(1, STEPS + 1)):

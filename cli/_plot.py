@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from trainhooks import require_extra
-from trainhooks._errors import suggest
+from trainhooks._values.errors import suggest
 
 from ._summary import Series, SeriesKey, Summary, labels_for
 from ._terminal import journals_argument, printable, warn

@@ -12,12 +12,12 @@ from typing import Any
 import click
 
 from trainhooks import ConfigError, redact
-from trainhooks._discovery import Installed, MissingExtra, load
-from trainhooks._errors import describe
-from trainhooks._journal_format import encode_param
-from trainhooks._options import options_of
-from trainhooks._params import flatten_params
-from trainhooks._registry import HOOK_ARGUMENTS, hooks_of, register
+from trainhooks._journal.format import encode_param
+from trainhooks._loading.discovery import Installed, MissingExtra, load
+from trainhooks._loading.options import options_of
+from trainhooks._loading.registry import HOOK_ARGUMENTS, hooks_of, register
+from trainhooks._values.errors import describe
+from trainhooks._values.params import flatten_params
 
 from ._terminal import echo_table, printable
 

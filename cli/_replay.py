@@ -15,11 +15,11 @@ from typing import Any
 import click
 
 from trainhooks import ConfigError, JournalError, Relay, redact
-from trainhooks._delivery import Delivery
-from trainhooks._errors import describe
-from trainhooks._options import check_options, data_types_of
-from trainhooks._references import find_factory
-from trainhooks._replay import feed
+from trainhooks._journal.replay import feed
+from trainhooks._loading.options import check_options, data_types_of
+from trainhooks._loading.references import find_factory
+from trainhooks._relay.delivery import Delivery
+from trainhooks._values.errors import describe
 
 from ._terminal import journals_argument, printable, warn
 

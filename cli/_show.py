@@ -10,8 +10,8 @@ from typing import Any
 
 import click
 
-from trainhooks._delivery import Delivery
-from trainhooks._journal_format import encode_float, encode_param
+from trainhooks._journal.format import encode_float, encode_param
+from trainhooks._relay.delivery import Delivery
 
 from ._summary import Point, Series, Summary, labels_for
 from ._terminal import echo_table, journals_argument, printable

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from trainhooks import JournalError
-from trainhooks._journal_format import Record
-from trainhooks._journal_reader import JournalReader
+from trainhooks._journal.format import Record
+from trainhooks._journal.reader import JournalReader
 
 MAX_SERIES = 10_000
 _MAX_SPANS = 1_000

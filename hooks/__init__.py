@@ -2,23 +2,25 @@
 
 from typing import TYPE_CHECKING
 
-from ._discovery import require_extra
-from ._dispatch import PluginStats
-from ._errors import ConfigError, JournalError, OtherRankError, StateError
-from ._logging import get_logger
-from ._loop import Loop
-from ._manager import Hooks
-from ._run import Run
-from ._secrets import redact
+from ._loading.discovery import require_extra
+from ._runtime.dispatch import PluginStats
+from ._runtime.hooks import Hooks
+from ._runtime.loop import Loop
+from ._runtime.ranks import Place, find_place
+from ._runtime.reading import Reading
+from ._runtime.run import Run
+from ._values.errors import ConfigError, JournalError, OtherRankError, StateError
+from ._values.logging import get_logger
+from ._values.secrets import redact
 from .specs import hookimpl
 
 if TYPE_CHECKING:
-    from ._journal_writer import JournalWriter
-    from ._relay import Relay
-    from ._replay import replay
+    from ._journal.replay import replay
+    from ._journal.writer import JournalWriter
+    from ._relay.relay import Relay
 else:
     # These need json, subprocess and more, which would double the time that `import trainhooks` takes.
-    _LAZY = {"JournalWriter": "._journal_writer", "Relay": "._relay", "replay": "._replay"}
+    _LAZY = {"JournalWriter": "._journal.writer", "Relay": "._relay.relay", "replay": "._journal.replay"}
 
     def __getattr__(name):
         from importlib import import_module
@@ -35,10 +37,13 @@ __all__ = [
     "JournalWriter",
     "Loop",
     "OtherRankError",
+    "Place",
     "PluginStats",
+    "Reading",
     "Relay",
     "Run",
     "StateError",
+    "find_place",
     "get_logger",
     "hookimpl",
     "redact",

@@ -11,15 +11,16 @@ Events follow one grammar under every framework:
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import pluggy
 
 if TYPE_CHECKING:
-    from ._run import Run
+    from ._runtime.run import Run
 
-__all__ = ["Kind", "Scope", "Status", "hookimpl"]
+__all__ = ["EVENTS", "EventSpec", "Kind", "Scope", "Status", "hookimpl"]
 
 Kind = Literal["fit", "validate", "test"]
 Scope = Literal["batch", "summary"]
@@ -29,7 +30,39 @@ hookimpl = pluggy.HookimplMarker("trainhooks")
 _hookspec = pluggy.HookspecMarker("trainhooks")
 
 
-@_hookspec
+class EventSpec(NamedTuple):
+    """One event as it is declared below. Dispatch, the journal, replay and the recorder follow from it."""
+
+    name: str  # the hook's, without `on_`
+    arguments: Mapping[str, str]  # each one's type as written, `run` first
+
+    @property
+    def hook(self) -> str:
+        return f"on_{self.name}"
+
+    def method(self, handler: Callable[..., object], arguments: Sequence[str] | None = None) -> Any:
+        """A plugin's method for this event, which calls `handler(self, name, **arguments)`.
+
+        It is for plugins that treat many events alike. Without `arguments`, it takes them all.
+        """
+        names = [name for name in self.arguments if arguments is None or name in arguments]
+        # pluggy reads a method's arguments from its code, so they must be written out.
+        source = (
+            f"lambda self, {', '.join(names)}: handler(self, event, {', '.join(f'{n}={n}' for n in names)})"
+        )
+        return hookimpl(specname=self.hook)(eval(source, {"handler": handler, "event": self.name}))
+
+
+EVENTS: dict[str, EventSpec] = {}
+
+
+def _event(spec: Callable[..., None]) -> Callable[..., None]:
+    name, parameters = spec.__name__.removeprefix("on_"), inspect.signature(spec).parameters.values()
+    EVENTS[name] = EventSpec(name, {parameter.name: parameter.annotation for parameter in parameters})
+    return _hookspec(spec)
+
+
+@_event
 def on_run_start(run: Run) -> None:
     """Once per `fit()`, `test()`, `engine.run()` or `hooks.loop()`, after saved state is restored.
 
@@ -37,7 +70,7 @@ def on_run_start(run: Run) -> None:
     """
 
 
-@_hookspec
+@_event
 def on_params(run: Run, params: Mapping[str, Any]) -> None:
     """After the start, if there are any params, and again on each `log_params`.
 
@@ -45,12 +78,12 @@ def on_params(run: Run, params: Mapping[str, Any]) -> None:
     """
 
 
-@_hookspec
+@_event
 def on_epoch_start(run: Run, epoch: int) -> None:
     """Before a training epoch, also one entered halfway on resume."""
 
 
-@_hookspec
+@_event
 def on_metrics(
     run: Run, metrics: Mapping[str, float], stage: str, scope: Scope, iteration: int, epoch: int
 ) -> None:
@@ -62,22 +95,22 @@ def on_metrics(
     """
 
 
-@_hookspec
+@_event
 def on_iteration_end(run: Run, iteration: int, epoch: int) -> None:
     """After each training batch."""
 
 
-@_hookspec
+@_event
 def on_epoch_end(run: Run, epoch: int, iteration: int) -> None:
     """After the epoch's validation and all its metrics; also for an epoch cut short by a stop or a limit."""
 
 
-@_hookspec
+@_event
 def on_checkpoint(run: Run, path: str, iteration: int, epoch: int) -> None:
     """Once the checkpoint at `path` exists."""
 
 
-@_hookspec
+@_event
 def on_run_end(run: Run, status: Status, error: BaseException | None) -> None:
     """Exactly once for every started plugin. Close resources here."""
 

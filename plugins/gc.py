@@ -11,22 +11,13 @@ import time
 from collections.abc import Callable
 
 from trainhooks import ConfigError, Run, get_logger, hookimpl
+from trainhooks.specs import EVENTS
 
 __all__ = ["GarbageCollector"]
 
 log = get_logger(__name__)
 
-_EVENTS = (
-    "run_start",
-    "params",
-    "epoch_start",
-    "metrics",
-    "iteration_end",
-    "epoch_end",
-    "checkpoint",
-    "run_end",
-)
-_TRIGGERS = {"epoch": "epoch_end", "iteration": "iteration_end", **{event: event for event in _EVENTS}}
+_TRIGGERS = {"epoch": "epoch_end", "iteration": "iteration_end", **{event: event for event in EVENTS}}
 _LEVELS = {"debug": 10, "info": 20, "warning": 30, "error": 40, "critical": 50}
 _SAFETY_THRESHOLD = 100_000
 # Python 3.12 keeps a few hundred immortal objects frozen by itself.
@@ -84,11 +75,11 @@ class GarbageCollector:
         self._frozen = self._holds_thresholds = False
         self._triggers = self._since_sweep = 0
         # Hide the other triggers: merely listening for metrics would have every tensor read.
-        for other in set(_EVENTS) - {event}:
+        for other in EVENTS.keys() - {event}:
             setattr(self, f"_at_{other}", None)
 
     def collect(self) -> int:
-        """Collect now, and return the number of unreachable objects. Fit for use as an Ignite handler."""
+        """Collect now, and return the number of unreachable objects. Fit for use as a framework's handler."""
         self._since_sweep += 1
         return self._collect(sweep=self._frozen and self._since_sweep >= self._sweep_every)
 
@@ -143,43 +134,16 @@ class GarbageCollector:
             )
         return unreachable
 
-    def _at(self, count: int | None = None) -> None:
-        """The run's own counters keep ranks in step, across a resume too."""
+    def _at(self, event: str, run: Run) -> None:
         self._triggers += 1
-        if not (self._triggers if count is None else count) % self._every:
+        # The run's own counters keep ranks in step, across a resume too.
+        counts = {"iteration_end": run.iteration, "epoch_start": run.epoch, "epoch_end": run.epoch}
+        if not counts.get(event, self._triggers) % self._every:
             self.collect()
 
-    @hookimpl(specname="on_iteration_end")
-    def _at_iteration_end(self, iteration: int) -> None:
-        self._at(iteration)
 
-    @hookimpl(specname="on_epoch_start")
-    def _at_epoch_start(self, epoch: int) -> None:
-        self._at(epoch)
-
-    @hookimpl(specname="on_epoch_end")
-    def _at_epoch_end(self, epoch: int) -> None:
-        self._at(epoch)
-
-    @hookimpl(specname="on_run_start")
-    def _at_run_start(self) -> None:
-        self._at()
-
-    @hookimpl(specname="on_params")
-    def _at_params(self) -> None:
-        self._at()
-
-    @hookimpl(specname="on_metrics")
-    def _at_metrics(self) -> None:
-        self._at()
-
-    @hookimpl(specname="on_checkpoint")
-    def _at_checkpoint(self) -> None:
-        self._at()
-
-    @hookimpl(specname="on_run_end")
-    def _at_run_end(self) -> None:
-        self._at()
+for _event in EVENTS.values():
+    setattr(GarbageCollector, f"_at_{_event.name}", _event.method(GarbageCollector._at, ["run"]))
 
 
 def _restore_thresholds() -> None:

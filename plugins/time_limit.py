@@ -64,7 +64,7 @@ class TimeLimit:
         self._run = None
         while self._earlier_handlers:
             number, handler = self._earlier_handlers.popitem()
-            if signal.getsignal(number) == self._signalled:  # Lightning may have put its own back already
+            if signal.getsignal(number) == self._signalled:  # a framework may have put its own back already
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _signalled(self, number: int, frame: object) -> None:

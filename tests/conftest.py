@@ -1,4 +1,5 @@
 import gc
+import os
 import re
 import signal
 import sys
@@ -7,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support import loopback
+from tests.support.comet_standin import CometStandIn
 
 REFUSED = loopback.confine()
 SLOW_FRAMEWORKS = {"monai", "pytorch_lightning", "transformers"}
@@ -22,6 +24,20 @@ def refused_addresses():
     attempts = REFUSED.read_text()
     REFUSED.write_text("")
     assert not attempts, f"this test tried to leave 127.0.0.1:\n{attempts}"
+
+
+@pytest.fixture
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """A stand-in for Comet's server."""
+    with CometStandIn(retry_after=0.2) as stand_in:
+        monkeypatch.setenv("COMET_URL_OVERRIDE", stand_in.url)
+        assert "COMET_API_KEY" not in os.environ
+        yield stand_in
 
 
 @pytest.fixture

@@ -6,10 +6,9 @@ import functools
 from collections.abc import Callable
 from itertools import zip_longest
 
-from .._manager import Hooks
-from .._run import Run
-from .._selection import Exactly
-from ..specs import hookimpl
+from trainhooks import Hooks, Run
+from trainhooks.specs import EVENTS
+
 from ._recorder import Event, Recorder
 from ._report import Finding, run_scenarios
 
@@ -67,25 +66,13 @@ class _Stopper:
     def __init__(self, event: str, iteration: int) -> None:
         self.moment = event, iteration
 
-    def _reach(self, run: Run, event: str) -> None:
+    def reach(self, event: str, run: Run) -> None:
         if (event, run.iteration) == self.moment:
             run.stop("asked by the check")
 
-    @hookimpl
-    def on_run_start(self, run: Run) -> None:
-        self._reach(run, "run_start")
 
-    @hookimpl
-    def on_epoch_start(self, run: Run) -> None:
-        self._reach(run, "epoch_start")
-
-    @hookimpl
-    def on_iteration_end(self, run: Run) -> None:
-        self._reach(run, "iteration_end")
-
-    @hookimpl
-    def on_epoch_end(self, run: Run) -> None:
-        self._reach(run, "epoch_end")
+for _event in ("run_start", "epoch_start", "iteration_end", "epoch_end"):
+    setattr(_Stopper, f"on_{_event}", EVENTS[_event].method(_Stopper.reach, ["run"]))
 
 
 def _plain_loop(hooks: Hooks, job: Job) -> None:
@@ -107,7 +94,7 @@ def _compare(
 ) -> None:
     def observe(trainer: Train) -> list[str]:
         recorder = Recorder()
-        hooks = Hooks(Exactly([_Stopper(*stop_at), recorder]), log_every=log_every)
+        hooks = Hooks([_Stopper(*stop_at), recorder], log_every=log_every, environment=False)
         for _ in range(runs):
             job = Job()
             if error:
@@ -131,7 +118,7 @@ def _train_once(train: Train, hooks: Hooks, job: Job) -> None:
     try:
         train(hooks, job)
     except BaseException as arrived:
-        # Lightning answers Ctrl-C with an exit of its own.
+        # A framework may answer Ctrl-C with an exit of its own.
         if arrived is not planted and not (
             isinstance(arrived, SystemExit) and arrived.__context__ is planted
         ):

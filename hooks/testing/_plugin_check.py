@@ -13,11 +13,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from .._errors import ConfigError, describe
-from .._loop import Loop
-from .._manager import Hooks
-from .._selection import Exactly
-from ._report import Finding, run_scenarios
+from trainhooks import ConfigError, Hooks, Loop
+
+from ._report import Finding, describe, run_scenarios
 
 _PARAMS = {"lr": 0.1, "model": {"name": "tiny", "widths": [4, 2]}, "warm_start": None}
 _THREAD_GRACE_SECONDS = 2.0
@@ -44,7 +42,7 @@ def check_plugin(factory: Callable[[], object]) -> None:
     }
 
     def new() -> Hooks:
-        return Hooks(Exactly([factory()]), params=_PARAMS, strict=True)
+        return Hooks([factory()], params=_PARAMS, strict=True, environment=False)
 
     name = getattr(factory, "__name__", "<lambda>")
     subject = "The plugin" if name == "<lambda>" else name

@@ -6,9 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._errors import describe
-from .._run import Run
-from ..specs import hookimpl
+from trainhooks import Run
+from trainhooks.specs import EVENTS
+
+from ._report import describe
+
+_COUNTERS = ("iteration", "epoch")
 
 
 @dataclass(frozen=True)
@@ -63,43 +66,29 @@ class Recorder:
         if grammar.in_run:
             raise AssertionError("the run never ended: on_run_end is missing")
 
-    @hookimpl
-    def on_run_start(self, run: Run) -> None:
-        self.runs.append(run)
-        self.events.append(Event("run_start", run.iteration, run.epoch, {"kind": run.kind}))
+    def _record(self, event: str, /, **arguments: Any) -> None:
+        run = arguments.pop("run", None)
+        iteration, epoch = (arguments.pop(n) if n in arguments else getattr(run, n) for n in _COUNTERS)
+        if event == "run_start":
+            self.runs.append(run)
+            arguments["kind"] = run.kind
+        # Mappings come last, since a line of the trace reads best that way.
+        ordered = sorted(arguments.items(), key=lambda item: isinstance(item[1], Mapping))
+        self.events.append(Event(event, iteration, epoch, {name: _kept(value) for name, value in ordered}))
 
-    @hookimpl
-    def on_params(self, run: Run, params: Mapping[str, Any]) -> None:
-        self.events.append(Event("params", run.iteration, run.epoch, {"params": dict(params)}))
 
-    @hookimpl
-    def on_epoch_start(self, run: Run, epoch: int) -> None:
-        self.events.append(Event("epoch_start", run.iteration, epoch))
+def _kept(value: Any) -> Any:
+    if isinstance(value, BaseException):  # it keeps every frame of its traceback alive
+        return describe(value)
+    return dict(value) if isinstance(value, Mapping) else value
 
-    @hookimpl
-    def on_metrics(
-        self, metrics: Mapping[str, float], stage: str, scope: str, iteration: int, epoch: int
-    ) -> None:
-        details = {"stage": stage, "scope": scope, "metrics": dict(metrics)}
-        self.events.append(Event("metrics", iteration, epoch, details))
 
-    @hookimpl
-    def on_iteration_end(self, iteration: int, epoch: int) -> None:
-        self.events.append(Event("iteration_end", iteration, epoch))
-
-    @hookimpl
-    def on_epoch_end(self, epoch: int, iteration: int) -> None:
-        self.events.append(Event("epoch_end", iteration, epoch))
-
-    @hookimpl
-    def on_checkpoint(self, path: str, iteration: int, epoch: int) -> None:
-        self.events.append(Event("checkpoint", iteration, epoch, {"path": path}))
-
-    @hookimpl
-    def on_run_end(self, run: Run, status: str, error: BaseException | None) -> None:
-        # Text, since an exception keeps every frame of its traceback alive.
-        details = {"status": status, "error": None if error is None else describe(error)}
-        self.events.append(Event("run_end", run.iteration, run.epoch, details))
+for _event in EVENTS.values():
+    # A method takes `run` only if it needs it for a counter.
+    _taken = [
+        name for name in _event.arguments if name != "run" or not {*_COUNTERS} <= _event.arguments.keys()
+    ]
+    setattr(Recorder, _event.hook, _event.method(Recorder._record, _taken))
 
 
 class _Grammar:

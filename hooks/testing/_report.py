@@ -2,7 +2,12 @@
 
 from collections.abc import Callable, Mapping
 
-from .._errors import describe
+
+def describe(error: BaseException) -> str:
+    try:
+        return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+    except Exception:  # its `__str__` is broken
+        return type(error).__name__
 
 
 class Finding(Exception):

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
-from trainhooks import ConfigError, Relay, Run, get_logger, hookimpl, require_extra
+from trainhooks import ConfigError, Relay, Run, find_place, get_logger, hookimpl, require_extra
 from trainhooks.specs import Status
 
 from . import _sdk
@@ -135,7 +135,7 @@ class Comet(Relay):
             with self._ending_experiment():
                 pass
             options = {**self._sdk_options, "log_code": False, "name": self.name, "tags": self._tags}
-            if (_detect_rank() if self._rank is None else self._rank) > 0:
+            if not (find_place().is_first if self._rank is None else self._rank == 0):
                 options["disabled"] = True
             if self._save_dir:
                 os.makedirs(self._save_dir, exist_ok=True)
@@ -241,12 +241,3 @@ def _checked_sdk_options(options: Mapping[str, Any]) -> dict[str, Any]:
     for name in options.keys() & _OURS.keys():
         raise ConfigError(f"{name!r} does not go in sdk_options: write Comet({_OURS[name]}=...)")
     return dict(options)
-
-
-def _detect_rank() -> int:
-    """Before any run has told it."""
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return int(distributed.get_rank())
-    ranks = (os.environ.get(name, "") for name in ("RANK", "LOCAL_RANK"))
-    return next((int(rank) for rank in ranks if rank.isdecimal()), 0)

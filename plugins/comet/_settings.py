@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import os
 import re
 from pathlib import Path
@@ -37,9 +37,8 @@ def _read(path: str) -> dict[str, str]:
             raw = file.read(_MAX_BYTES)
     except OSError:
         return {}
-    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     settings, prefix = {}, ""
-    for line in raw.decode("utf-16" if is_utf16 else "utf-8-sig", "replace").splitlines():
+    for line in raw.decode(json.detect_encoding(raw), "replace").splitlines():
         if section := _SECTION.match(line):
             prefix = f"{section[1]}_"
         elif entry := _ENTRY.match(line):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.processes import run_python
-from tests.trackers.jobs import VERSION_1, recorded, train
+from tests.support.tracking import VERSION_1, recorded, train
 from trainhooks import Hooks, hookimpl
 from trainhooks.plugins.journal import Journal
 

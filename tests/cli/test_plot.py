@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.trackers.jobs import VERSION_1, train
+from tests.support.tracking import VERSION_1, train
 from trainhooks import Hooks
 from trainhooks.cli._plot import draw
 from trainhooks.cli._summary import Series, Summary, labels_for

@@ -1,4 +1,5 @@
-"""Users' programs and files depend on every line of `public-surface.txt`: add lines, never change one.
+"""Users' programs and files depend on every line of `public-surface.txt`: lines and optional
+arguments may be added, and nothing else may change.
 
 To renew the file after an addition: `python -m tests.project.test_public_surface`.
 """
@@ -17,7 +18,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import trainhooks
-from trainhooks import Hooks, Relay, _config, specs
+from trainhooks import Hooks, Relay, specs
+from trainhooks._loading import config
 from trainhooks.cli._app import app
 from trainhooks.plugins.huggingface._options import Options
 from trainhooks.plugins.journal import Journal
@@ -39,7 +41,8 @@ def members(path, cls):
     yield f"{path}{signature(cls)}" if cls.__name__ not in MADE_BY_THE_LIBRARY else path
     for name in sorted(dir(cls)):
         member = inspect.getattr_static(cls, name)
-        if name.startswith("_") or hasattr(member, "trainhooks_impl") or dataclasses.is_dataclass(cls):
+        is_record = dataclasses.is_dataclass(cls) or name in (*getattr(cls, "_fields", ()), "count", "index")
+        if name.startswith("_") or hasattr(member, "trainhooks_impl") or is_record:
             continue
         yield f"{path}.{name}{signature(getattr(cls, name)) if inspect.isroutine(member) else ''}"
 
@@ -87,7 +90,7 @@ def declarations():
     yield from (
         f"environment {name}" for name in sorted(set(re.findall(r'"((?:TRAINHOOKS|COMET)_[A-Z_]+)"', source)))
     )
-    yield from (f"config key {key}" for key in _config._SETTINGS)
+    yield from (f"config key {key}" for key in config._SETTINGS)
     yield from (f"read_dataset option {f.name}={f.default!r}" for f in dataclasses.fields(Options))
     for name, command in app.commands.items():
         yield from (f"command {name} {'/'.join(parameter.opts)}" for parameter in command.params)
@@ -125,6 +128,13 @@ def surface(folder):
 
 def test_the_public_surface_is_as_recorded(tmp_path):
     assert surface(tmp_path) == SNAPSHOT.read_text().splitlines()
+
+
+def test_the_core_and_the_plugins_name_no_framework():
+    files = [path for folder in ("hooks", "plugins") for path in (ROOT / folder).rglob("*.py")]
+    assert [
+        path for path in files if re.search("(?i)ignite|lightning|monai|transformers", path.read_text())
+    ] == []
 
 
 def test_the_lower_bounds_are_the_versions_that_make_lowest_installs():

@@ -1,9 +1,11 @@
-"""An import-linter contract by allow-list, so that a new module or package is covered without an edit."""
+"""Contracts for import-linter that cover a new module or package without an edit."""
 
+import graphlib
 import re
 import sys
 
 from importlinter import Contract, ContractCheck, fields, output
+from importlinter.application import contract_utils
 
 
 class AllowedImports(Contract):
@@ -25,3 +27,21 @@ class AllowedImports(Contract):
     def render_broken_contract(self, check):
         for line in check.metadata["broken"]:
             output.print_error(line)
+
+
+class NoCircles(Contract):
+    """No chain of imports leads back to where it began, also by way of an import inside a function."""
+
+    ignore_imports = fields.SetField(subfield=fields.ImportExpressionField())
+
+    def check(self, graph, verbose):
+        contract_utils.remove_ignored_imports(graph, self.ignore_imports, contract_utils.AlertLevel.ERROR)
+        imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+        try:
+            graphlib.TopologicalSorter(imports).prepare()
+        except graphlib.CycleError as error:
+            return ContractCheck(kept=False, metadata={"circle": error.args[1]})
+        return ContractCheck(kept=True)
+
+    def render_broken_contract(self, check):
+        output.print_error(" is imported by ".join(check.metadata["circle"]))

@@ -1,0 +1,174 @@
+"""The journal's format: one JSON object a line, described in docs/journal.md."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, get_args
+
+from .._values.errors import describe
+from .._values.metrics import MAX_DEPTH, ReadOnly
+from .._values.secrets import redact
+from ..specs import EVENTS, Kind, Scope, Status
+
+FORMAT_VERSION = 1
+MAX_LINE_BYTES = 16 << 20
+_MAX_ERROR_CHARS = 10_000
+OPENING = b'{"event":"run_start",'
+
+Record = dict[str, Any]
+
+# Plain JSON has no words for these, and pandas refuses a whole number beyond 64 bits.
+_NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_INT64 = range(-(2**63), 2**63)
+
+dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+
+
+def encode_float(value: float) -> float | str:
+    if math.isfinite(value):
+        return value
+    return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+
+
+def encode_param(value: Any) -> Any:
+    """A param may be any text, "NaN" too, so its odd numbers are tagged, and `$` keys are escaped."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"$float": encode_float(value)}
+    if type(value) is int and value not in _INT64:
+        return {"$int": hex(value)}
+    if isinstance(value, Mapping):
+        return {"$" + key if key[:1] == "$" else key: encode_param(item) for key, item in value.items()}
+    return [encode_param(item) for item in value] if isinstance(value, list) else value
+
+
+def encode(event: str, arguments: Mapping[str, Any]) -> Record:
+    """A hook's arguments as JSON data."""
+    types = EVENTS[event].arguments
+    return {name: _CODECS[types[name]].write(value) for name, value in arguments.items()}
+
+
+def decode(line: bytes) -> Record:
+    """One line's record, checked. A `ValueError` says what is wrong with it."""
+    try:
+        record = json.loads(line.decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise ValueError("it is not UTF-8 text (a journal must not be saved as UTF-16, say)") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not valid JSON ({error.msg}, column {error.pos + 1})") from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    event = record.get("event") if isinstance(record, dict) else None
+    if event == "run_start" and type(version := record.get("version")) is int and version > FORMAT_VERSION:
+        raise NewerVersion(
+            f"the journal has format version {version}, and this trainhooks reads version {FORMAT_VERSION}"
+        )
+    if not isinstance(event, str) or event not in _FIELDS:
+        raise ValueError("it is not an object whose 'event' names a known event")
+    checked: Record = {"event": event}
+    for name, read in _FIELDS[event].items():
+        try:
+            checked[name] = read(record.get(name))
+        except (TypeError, ValueError, KeyError, OverflowError):
+            raise ValueError(f"its {name!r} is missing or has a wrong value") from None
+    return checked
+
+
+class NewerVersion(ValueError):
+    pass
+
+
+_Read = Callable[[Any], Any]
+
+
+def _checked(is_right: Callable[[Any], object]) -> _Read:
+    def read(value: Any) -> Any:
+        if not is_right(value):
+            raise ValueError
+        return value
+
+    return read
+
+
+def _optional(read: _Read) -> _Read:
+    return lambda value: None if value is None else read(value)
+
+
+def _fields(**fields: _Read) -> _Read:
+    return lambda value: {name: read(_object(value).get(name)) for name, read in fields.items()}
+
+
+_text = _checked(lambda value: type(value) is str)
+_object = _checked(lambda value: type(value) is dict)
+_count = _checked(lambda value: type(value) is int and 0 <= value < 2**63)
+_seconds = _checked(lambda value: type(value) in (int, float) and 0 <= value < 1e11)
+_stats = _fields(calls=_count, failures=_count, seconds=_seconds, last_error=_optional(_text))
+
+
+def _number(value: Any) -> float:
+    return float(value) if type(value) in (int, float) else _NON_FINITE[value]
+
+
+def _metrics(value: Any) -> ReadOnly[float]:
+    return ReadOnly({name: v if type(v) is float else _number(v) for name, v in _object(value).items()})
+
+
+def _param(value: Any, depth: int = 0) -> Any:
+    if depth > MAX_DEPTH + 2:
+        raise ValueError
+    if type(value) is list:
+        return [_param(item, depth + 1) for item in value]
+    if type(value) is not dict:
+        return value
+    if "$float" in value:
+        return _NON_FINITE[value["$float"]]
+    if "$int" in value:
+        return int(value["$int"], 16)
+    return {key[1:] if key[:2] == "$$" else key: _param(item, depth + 1) for key, item in value.items()}
+
+
+def _encode_error(error: BaseException | None) -> dict[str, str] | None:
+    if error is None:
+        return None
+    name = type(error).__name__
+    return {"type": name, "text": redact(describe(error)[len(name) + 2 :])[:_MAX_ERROR_CHARS]}
+
+
+class _Codec(NamedTuple):
+    read: _Read
+    write: Callable[[Any], Any] = lambda value: value
+
+
+# By an argument's type, as `specs` writes it.
+_CODECS = {
+    "int": _Codec(_count),
+    "str": _Codec(_text),
+    "Scope": _Codec(_checked(get_args(Scope).__contains__)),
+    "Status": _Codec(_checked(get_args(Status).__contains__)),
+    "Mapping[str, float]": _Codec(_metrics, lambda values: {n: encode_float(v) for n, v in values.items()}),
+    "Mapping[str, Any]": _Codec(lambda value: ReadOnly(_object(_param(value))), encode_param),
+    "BaseException | None": _Codec(_optional(_fields(type=_text, text=_text)), _encode_error),
+}
+# The attributes of `run` that the first line holds.
+RUN_FIELDS = {
+    # It becomes part of file names.
+    "id": _checked(lambda value: re.fullmatch(r"[A-Za-z0-9_-]{1,64}", value)),
+    "kind": _checked(get_args(Kind).__contains__),
+    "framework": _text,
+    "rank": _count,
+    "world_size": _count,
+    "resumed": _checked(lambda value: type(value) is bool),
+}
+_COMMON = {"time": _seconds, "iteration": _count, "epoch": _count, "stop_reason": _optional(_text)}
+_FIELDS: dict[str, dict[str, _Read]] = {
+    event.name: _COMMON
+    | {name: _CODECS[kind].read for name, kind in event.arguments.items() if name != "run"}
+    for event in EVENTS.values()
+}
+_FIELDS["run_start"] |= {"version": _checked(lambda value: type(value) is int and value >= 1), **RUN_FIELDS}
+_FIELDS["run_end"] |= {
+    "plugins": lambda value: {name: _stats(item) for name, item in _object(value or {}).items()},
+    "lost": lambda value: _count(value or 0),
+}

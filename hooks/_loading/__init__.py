@@ -1,0 +1,1 @@
+"""Which plugins are active: discovery, config, options and the registry."""

@@ -1,0 +1,61 @@
+"""Decides which plugins are active, and under which names."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from .._values.errors import ConfigError, suggest
+from .._values.logging import get_logger
+from .discovery import Installed
+
+log = get_logger("trainhooks")
+
+
+def activate(
+    plugins: Iterable[object], options: Mapping[str, Mapping[str, Any]], *, environment: bool
+) -> dict[str, Any]:
+    """Instances by name, in calling order. A second instance of one class is `name-2`."""
+    if isinstance(plugins, str | Mapping) or not isinstance(plugins, Iterable):
+        raise ConfigError('plugins must be a list of instances and names, as in ["gc"]')
+    if not isinstance(options, Mapping) or not all(isinstance(one, Mapping) for one in options.values()):
+        raise ConfigError('options must be given by plugin name, as in {"gc": {"every": 2}}')
+    listed = list(plugins)
+    added = _names_in("TRAINHOOKS_PLUGINS") if environment else []
+    disabled = _names_in("TRAINHOOKS_DISABLE") if environment else []
+    if not (listed or added or options):
+        return {}
+    installed = Installed()
+    for name in options:
+        if name not in installed.claims and name not in listed:
+            raise ConfigError(
+                f"[options.{name}] names no installed plugin. {suggest(name, installed.claims)}"
+            )
+    names = [_name_of(item, installed) for item in listed]
+    added = [name for name in dict.fromkeys(added) if name not in names]
+    for name in disabled:
+        if name not in installed.claims and name not in names + added:
+            log.warning("TRAINHOOKS_DISABLE names no plugin", name=name, hint=suggest(name, names + added))
+    active: dict[str, Any] = {}
+    for name, item in zip(names + added, [*listed, *added], strict=True):
+        if name in disabled:
+            continue
+        if name in active and (isinstance(item, str) or any(item is other for other in active.values())):
+            raise ConfigError(f"plugin {name!r} is listed twice: remove one")
+        key, copies = name, 1
+        while key in active:
+            copies += 1
+            key = f"{name}-{copies}"
+        active[key] = installed.build(name, options.get(name, {})) if isinstance(item, str) else item
+    return active
+
+
+def _names_in(variable: str) -> list[str]:
+    return [name.strip() for name in os.environ.get(variable, "").split(",") if name.strip()]
+
+
+def _name_of(item: object, installed: Installed) -> str:
+    if isinstance(item, str):
+        return item
+    return item.__name__ if isinstance(item, type) else installed.name_of(item)

@@ -1,0 +1,165 @@
+"""A relay's side in the training process: starts the worker, hears its reports, and makes sure it ends."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from .._loading.discovery import PYTHON
+from .._values.errors import ConfigError
+from .._values.logging import get_logger
+from .delivery import Delivery
+
+MAX_RESTARTS = 2
+
+log = get_logger("trainhooks")
+
+
+class Supervisor:
+    """Runs one journal's worker in a helper process. A thread hears it, and replaces it if it dies."""
+
+    def __init__(
+        self, journal: str, delivery: Delivery, plugin: str, options: dict[str, Any], deadline: float
+    ) -> None:
+        self.delivery, self.options = delivery, options
+        self.lines, self.done = delivery.lines, False
+        self.failure: str | None = None
+        self._deadline = deadline
+        self._failing_since: float | None = None
+        self._refused = self._writing_is_over = self._killed = self._awaited = False
+        self._answered = threading.Event()
+        self._lock = threading.Lock()
+        # Sent through a pipe: a command line is public, and options may be secret.
+        self._orders = {
+            "journal": journal,
+            "delivery": dataclasses.asdict(delivery),
+            "plugin": plugin,
+            "options": options,
+            "deadline": deadline,
+            "parent": os.getpid(),
+        }
+        # The first log line imports structlog, which must not happen on the listener in mid-training.
+        log.debug("starting a helper process", plugin=delivery.plugin, journal=journal)
+        self._process = self._spawn()
+        self._listener = threading.Thread(target=self._listen, name="trainhooks-relay", daemon=True)
+        self._listener.start()
+
+    def await_start(self, seconds: float) -> None:
+        """Wait for the outcome of the plugin's first `on_run_start`, and raise its `ConfigError`."""
+        if not seconds:
+            return
+        self._awaited = True
+        answered = self._answered.wait(seconds)
+        self._awaited = False
+        if self._refused:
+            raise ConfigError(f"{self.delivery.plugin}: {self.failure}")
+        if not answered:
+            self._warn(f"no answer within {seconds:g} seconds; training goes on, and events wait on disk")
+
+    def finish(self, seconds: float, progress: Callable[[int], None]) -> None:
+        """Let the helper deliver the rest, for at most `seconds`, or until it has failed for the deadline."""
+        began = monotonic()
+        try:
+            with self._lock:
+                self._writing_is_over = True
+                self._tell(b"end\n")
+            while self._listener.is_alive():
+                failing_since, now = self._failing_since, monotonic()
+                if now - began >= seconds:
+                    break
+                if failing_since is not None and now - max(failing_since, began) >= self._deadline:
+                    break
+                self._listener.join(0.1)
+                progress(self.lines)
+        finally:
+            self.kill()
+
+    def kill(self) -> None:
+        with self._lock:
+            self._killed = True
+            if self._process.poll() is None:
+                with contextlib.suppress(ProcessLookupError):
+                    if sys.platform == "win32":
+                        self._process.kill()
+                    else:
+                        os.killpg(self._process.pid, signal.SIGKILL)
+        self._listener.join(5)
+
+    def _spawn(self) -> subprocess.Popen[bytes]:
+        import_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+        self._process = subprocess.Popen(
+            [PYTHON, "-P", "-m", "trainhooks._relay.worker"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={**os.environ, "PYTHONPATH": import_path},
+            start_new_session=True,  # Ctrl-C is for the training process, which then waits for this one
+        )
+        self._tell(json.dumps(self._orders).encode() + (b"\nend\n" if self._writing_is_over else b"\n"))
+        return self._process
+
+    def _tell(self, words: bytes) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(OSError, ValueError):  # it has ended, as the listener finds out
+            self._process.stdin.write(words)
+            self._process.stdin.flush()
+
+    def _listen(self) -> None:
+        for restarts in range(MAX_RESTARTS + 1):
+            code = self._follow(self._process)
+            with self._lock:
+                if self.done or self._refused or self._killed:
+                    break
+                self.failure = f"its helper process died with exit code {code}"
+                if restarts == MAX_RESTARTS:
+                    self._warn(f"{self.failure}; training goes on, and events wait on disk")
+                    break
+                self._warn(f"{self.failure}; another takes over")
+                try:
+                    self._spawn()
+                except OSError as error:
+                    self._warn(f"no helper process can be started ({error}); events wait on disk")
+                    break
+        self._answered.set()
+
+    def _follow(self, process: subprocess.Popen[bytes]) -> int:
+        assert process.stdout and process.stdin
+        with process.stdout:
+            for line in process.stdout:
+                # Start-up code, such as a sitecustomize, may print before the helper takes over its stdout.
+                with contextlib.suppress(ValueError, TypeError):
+                    self._hear(*json.loads(line))
+        code = process.wait()
+        with self._lock, contextlib.suppress(OSError):
+            process.stdin.close()
+        return code
+
+    def _hear(self, kind: str, detail: Any) -> None:
+        if kind == "delivered":
+            self._orders["delivery"] = detail
+            self.lines, self.done = detail["lines"], detail["done"]
+        elif kind == "warning":
+            self._warn(detail)
+        elif kind == "info":
+            log.info(f"{self.delivery.plugin}: {detail}")
+        elif kind == "working":
+            self.failure = self._failing_since = None
+        elif kind == "failing":
+            self.failure, self._failing_since = detail, self._failing_since or monotonic()
+        elif kind == "refused":
+            self.failure, self._refused = detail, True
+            if not self._awaited and not self._writing_is_over:
+                self._warn(f"delivery has stopped ({detail}); training goes on, and events wait on disk")
+        if kind in ("working", "failing", "refused"):
+            self._answered.set()
+
+    def _warn(self, message: str) -> None:
+        log.warning(f"{self.delivery.plugin}: {message}")

@@ -1,0 +1,218 @@
+"""A relay's side in the helper process: follows a journal, feeds one plugin, and records its progress."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from time import monotonic, sleep
+from typing import Any
+
+from .._journal.format import Record
+from .._journal.reader import JournalReader
+from .._journal.replay import Playback
+from .._loading.references import find_factory
+from .._loading.registry import register
+from .._runtime.dispatch import Dispatcher
+from .._values.errors import ConfigError, JournalError, describe
+from .._values.secrets import MASK, is_secret_name, redact
+from .delivery import Delivery
+
+# A flush comes after this many values or seconds. That bounds what is sent twice after a crash.
+FLUSH_VALUES = 1_000
+FLUSH_SECONDS = 1.0
+_POLL_SECONDS = 0.2
+_LONGEST_PAUSE_SECONDS = 5.0
+
+
+class SupervisorLine(logging.Handler):
+    """The line to the training process, which also carries the plugin's log lines."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._reports = os.fdopen(os.dup(1), "wb", buffering=0)
+        os.dup2(2, 1)  # what the plugin prints must not pass for a report
+        self.orders: dict[str, Any] = json.loads(sys.stdin.buffer.readline())
+        self._secrets = list(_secrets_in(self.orders["options"]))
+        self.writing_is_over = threading.Event()
+        self._gone = threading.Event()
+        threading.Thread(target=self._listen, daemon=True).start()
+        threading.Thread(target=self._outlive_briefly, daemon=True).start()
+
+    def tell(self, kind: str, detail: object = None) -> None:
+        if isinstance(detail, str):
+            for secret in self._secrets:
+                detail = detail.replace(secret, MASK)
+            detail = redact(detail)[:2_000]
+        with contextlib.suppress(OSError):
+            self._reports.write(json.dumps([kind, detail]).encode() + b"\n")
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.tell("warning" if record.levelno >= logging.WARNING else "info", record.getMessage())
+
+    def _listen(self) -> None:
+        for _ in sys.stdin.buffer:
+            self.writing_is_over.set()
+        self._gone.set()
+
+    def _outlive_briefly(self) -> None:
+        # Forked data workers keep the pipe open after the parent's death, so watch its id as well.
+        while not self._gone.wait(_POLL_SECONDS):
+            if os.name == "posix" and os.getppid() != self.orders["parent"]:
+                break
+        self.writing_is_over.set()
+        sleep(self.orders["deadline"])
+        os._exit(1)
+
+
+class Worker:
+    def __init__(self, supervisor: SupervisorLine, reader: JournalReader) -> None:
+        self._supervisor, self._reader = supervisor, reader
+        self._delivery = Delivery(**supervisor.orders["delivery"])
+        self._plugin = find_factory(supervisor.orders["plugin"])(**supervisor.orders["options"])
+        self._dispatcher = Dispatcher(register({self._delivery.plugin: self._plugin}), strict=True)
+        self._open_epoch = self._delivery.open_epoch
+        self._line = self._delivery.lines
+        self._unflushed, self._flushed_at = 0, monotonic()
+        self._can_save = self._is_first_failure = True
+
+    def deliver(self) -> None:
+        start = self._reader.read()
+        if start is None:
+            raise JournalError(f"{self._reader.path} is empty")
+        playback = Playback(start)
+        self._send("on_run_start", playback.run)
+        self._supervisor.tell("working")
+        self._reader.skip_to(self._delivery.lines)
+        if self._open_epoch:
+            self._send("on_epoch_start", playback.run, self._open_epoch)
+        end = playback.missing_end()
+        for record in self._follow():
+            hook, arguments = playback.enter(record)
+            if hook == "on_run_end":
+                end = arguments
+                break
+            self._send(hook, *arguments)
+            self._line = self._reader.line
+            if hook in ("on_epoch_start", "on_epoch_end"):
+                self._open_epoch = record["epoch"] if hook == "on_epoch_start" else 0
+            self._unflushed += len(record.get("metrics") or record.get("params") or ())
+            self._flush_if_due()
+        self._flush()
+        self._send("on_run_end", *end)
+        self._line = self._reader.line
+        self._record(done=True)
+
+    def _follow(self) -> Iterator[Record]:
+        while True:
+            growing = not self._supervisor.writing_is_over.is_set()
+            if record := self._reader.read(growing=growing):
+                yield record
+            elif growing:
+                self._flush_if_due()
+                self._supervisor.writing_is_over.wait(_POLL_SECONDS)
+            else:
+                return
+
+    def _send(self, hook: str, *arguments: Any) -> None:
+        def call() -> None:
+            self._dispatcher.channels[hook].send(*arguments)
+            self._dispatcher.failures.raise_fatal()
+
+        self._persist(call)
+
+    def _flush_if_due(self) -> None:
+        if self._unflushed >= FLUSH_VALUES or monotonic() - self._flushed_at >= FLUSH_SECONDS:
+            self._flush()
+
+    def _flush(self) -> None:
+        flush = getattr(self._plugin, "flush", lambda: None)
+        if self._persist(flush) is not False and self._line > self._delivery.lines:
+            self._record(done=False)
+        self._unflushed, self._flushed_at = 0, monotonic()
+
+    def _persist(self, call: Callable[[], object]) -> object:
+        """Repeat a call until it returns. At the deadline, this process is ended."""
+        pause = 0.0
+        while True:
+            try:
+                result = call()
+            except ConfigError:
+                raise
+            except Exception as error:
+                if self._is_first_failure:
+                    self._is_first_failure = False
+                    self._supervisor.tell(
+                        "warning", f"events wait on disk while delivery fails: {describe(error)}"
+                    )
+                self._supervisor.tell("failing", describe(error))
+                pause = min(2 * pause or 0.25, _LONGEST_PAUSE_SECONDS)
+                if self._supervisor.writing_is_over.is_set():
+                    sleep(min(pause, 1.0))
+                else:
+                    self._supervisor.writing_is_over.wait(pause)
+            else:
+                if pause:
+                    self._supervisor.tell("working")
+                return result
+
+    def _record(self, *, done: bool) -> None:
+        delivery = self._delivery
+        delivery.lines, delivery.open_epoch, delivery.done = self._line, self._open_epoch, done
+        try:
+            delivery.save(self._reader.path)
+        except OSError as error:
+            if self._can_save:
+                self._supervisor.tell(
+                    "warning", f"progress cannot be saved, so a resume will repeat: {error}"
+                )
+            self._can_save = False
+        self._supervisor.tell("delivered", vars(delivery))
+
+
+def _secrets_in(options: dict[str, Any]) -> Iterator[str]:
+    for name, value in options.items():
+        if isinstance(value, dict):
+            yield from _secrets_in(value)
+        elif isinstance(value, str) and len(value) > 3 and is_secret_name(name):
+            yield value
+
+
+def _claim(reader: JournalReader) -> None:
+    """Two helpers on one journal would deliver everything twice."""
+    if sys.platform != "win32":
+        import fcntl
+
+        try:
+            fcntl.flock(reader, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ConfigError("another helper is still delivering this journal: try again later") from None
+        except OSError:  # a file system without locks
+            pass
+
+
+def main() -> None:
+    supervisor = SupervisorLine()
+    logger = logging.getLogger("trainhooks")
+    logger.addHandler(supervisor)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        with JournalReader(supervisor.orders["journal"]) as reader:
+            _claim(reader)
+            Worker(supervisor, reader).deliver()
+    except Exception as error:
+        supervisor.tell(
+            "refused", str(error) if isinstance(error, ConfigError | JournalError) else describe(error)
+        )
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    os._exit(0)  # a tracker's threads and exit handlers could wait for minutes
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""The generators that a plain training loop iterates over."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from itertools import islice
+from typing import Protocol, TypeVar
+
+from .counters import IN_BATCH, OUTSIDE, Counters
+
+T = TypeVar("T")
+
+
+class Events(Protocol):
+    """The generators report to a `Loop` as any adapter does."""
+
+    def start_epoch(self) -> None: ...
+
+    def end_iteration(self) -> None: ...
+
+    def end_epoch(self) -> None: ...
+
+    def should_stop(self) -> bool: ...
+
+
+class PlainLoop:
+    def __init__(self, counters: Counters) -> None:
+        self._counters = counters
+        self.left_early = False
+        self._own_epoch = 0  # the last one that `iterations` started by itself
+        self._epoch_read = 0  # the last one in which it was called
+
+    def epochs(self, loop: Events, count: int) -> Iterator[int]:
+        self.left_early = True
+        while not loop.should_stop() and self._counters.next_epoch <= count:
+            loop.start_epoch()
+            yield self._counters.epoch
+            loop.end_epoch()
+        self.left_early = False
+
+    def iterations(self, loop: Events, batches: Iterable[T]) -> Iterator[T]:
+        counters = self._counters
+        if counters.phase is not OUTSIDE and counters.epoch == self._own_epoch:  # left with a `break`
+            loop.end_epoch()
+        if is_own_epoch := counters.phase is OUTSIDE:
+            if loop.should_stop():
+                return
+            loop.start_epoch()
+            self._own_epoch = counters.epoch
+        progress = counters.progress
+        done = 0 if counters.epoch == self._epoch_read else counters.batches_at_entry
+        batches, count = _remainder(batches, done)
+        last = None if count is None else progress.iteration + count
+        self._epoch_read, progress.epoch_finished = counters.epoch, False
+        if not loop.should_stop():
+            for batch in batches:
+                counters.phase = IN_BATCH
+                yield batch
+                if counters.phase is IN_BATCH:
+                    loop.end_iteration()
+                if loop.should_stop():
+                    progress.epoch_finished = progress.iteration == last
+                    break
+            else:
+                progress.epoch_finished = True
+        if is_own_epoch:
+            loop.end_epoch()
+
+
+def _remainder(batches: Iterable[T], done: int) -> tuple[Iterable[T], int | None]:
+    """What is left of an epoch's data after `done` batches, and how many that is if known."""
+    try:
+        left = max(len(batches) - done, 0) if isinstance(batches, Sized) else None
+    except TypeError:  # a DataLoader over data of unknown length
+        left = None
+    if not done or left is None:
+        return batches, left
+    # Anything but a sequence may have found its own place, as our streams do.
+    return islice(batches, done, None) if isinstance(batches, Sequence) else islice(batches, left), left

@@ -1,0 +1,145 @@
+"""Keeps one run's events in order: what plugins emit waits until the current event has reached them all."""
+
+from __future__ import annotations
+
+import enum
+import os
+from collections import deque
+from collections.abc import Mapping
+from threading import get_ident
+from typing import Any
+
+from .._loading.registry import HOOK_ARGUMENTS
+from .._values.logging import get_logger
+from .._values.metrics import MetricConverter
+from .._values.params import flatten_params
+from .._values.secrets import redact
+from ..specs import Status
+from .dispatch import Dispatcher
+
+# How many times plugins may answer one another after one event, and how much one round may hold.
+MAX_ECHO_ROUNDS = 8
+MAX_ECHOES = 10_000
+# On a rank without the shared disk, a checkpoint never appears.
+_MAX_UNWRITTEN = 8
+
+log = get_logger("trainhooks")
+
+
+class State(enum.Enum):
+    NEW = enum.auto()
+    STARTING = enum.auto()  # notes wait until every plugin on every rank has started
+    OPEN = enum.auto()
+    CLOSED = enum.auto()
+
+
+class EventQueue:
+    """Delivers on the thread that started the run. Notes from other threads wait for the next event."""
+
+    def __init__(self, dispatcher: Dispatcher, convert: MetricConverter) -> None:
+        self.dispatcher, self.failures, self.convert = dispatcher, dispatcher.failures, convert
+        self.metrics_heard = bool(dispatcher.channels["on_metrics"].targets)
+        self.state, self.busy = State.NEW, False
+        self.outbox: deque[tuple[str, tuple[Any, ...], int]] = deque()  # hook, arguments, thread
+        self.unwritten: list[str] = []
+        self._run: Any = None
+        self._thread = get_ident()
+        self._warned: set[str] = set()
+
+    @property
+    def idle(self) -> bool:
+        """Whether the caller may have an event delivered at once."""
+        return self.state is State.OPEN and not self.busy and get_ident() == self._thread
+
+    def start_plugins(self, run: object) -> None:
+        """Deliver `on_run_start`. A failure waits in the dispatcher for the ranks to agree on it."""
+        self._run, self._thread, self.state = run, get_ident(), State.STARTING
+        try:
+            self.dispatcher.start(run)
+        except Exception as error:
+            self.failures.fatal = error
+
+    def open(self, params: Mapping[str, Any]) -> None:
+        self.state = State.OPEN
+        if params:
+            self.outbox.appendleft(("on_params", (params,), self._thread))
+        self.flush()
+
+    def deliver(self, hook: str, *arguments: Any) -> None:
+        self.busy = True
+        try:
+            self.dispatcher.channels[hook].send(self._run, *arguments)
+        finally:
+            self.busy = False
+        self.flush()
+
+    def flush(self) -> None:
+        """Deliver what is waiting, and raise a critical plugin's error."""
+        if self.outbox or self.unwritten:
+            self._drain()
+        if self.failures.fatal is not None and not self.failures.deferred:
+            self.failures.raise_fatal()
+
+    def post_metrics(self, metrics: Mapping[str, Any], stage: str) -> None:
+        if not isinstance(stage, str) or not stage:
+            raise TypeError(f"stage must be a name like 'val', not {stage!r}")
+        if (self.metrics_heard or self.state is State.CLOSED) and (values := self.convert(metrics)):
+            self._post("on_metrics", values, stage, "summary")
+
+    def post_params(self, params: object) -> None:
+        if flat := flatten_params(params):
+            self._post("on_params", flat)
+
+    def post_checkpoint(self, path: str) -> None:
+        self.unwritten[:] = [*self.unwritten[1 - _MAX_UNWRITTEN :], path]
+        if self.idle:
+            self.flush()
+
+    def close(self, status: Status, error: BaseException | None) -> None:
+        try:
+            if self.state is State.OPEN:
+                self._drain()
+        finally:
+            self.state = State.CLOSED
+            self.dispatcher.end(self._run, status, error)
+        if self.unwritten and self._run.rank == 0:
+            log.warning("checkpoint not announced: its file never appeared", paths=self.unwritten)
+
+    def _post(self, hook: str, *arguments: Any) -> None:
+        if self.state is State.CLOSED:
+            self._warn_once("what is logged in or after on_run_end is dropped")
+            return
+        self.outbox.append((hook, arguments, get_ident()))
+        if self.idle:
+            self.flush()
+
+    def _drain(self) -> None:
+        run, outbox = self._run, self.outbox
+        for path in [path for path in self.unwritten if "://" in path or os.path.exists(path)]:
+            self.unwritten.remove(path)
+            outbox.append(("on_checkpoint", (redact(path) if "://" in path else path,), self._thread))
+        self.busy = True
+        try:
+            for _round in range(MAX_ECHO_ROUNDS):
+                for _note in range(len(outbox)):
+                    hook, arguments, _ = outbox.popleft()
+                    # A note ends in the counters that stand when it is delivered.
+                    counters = [getattr(run, name) for name in HOOK_ARGUMENTS[hook][1 + len(arguments) :]]
+                    self.dispatcher.channels[hook].send(run, *arguments, *counters)
+                if not outbox:
+                    return
+                if len(outbox) > MAX_ECHOES:
+                    break
+        finally:
+            self.busy = False
+        # What other threads have sent meanwhile is no echo, and waits for the next event.
+        waiting = [outbox.popleft() for _ in range(len(outbox))]
+        kept = [note for note in waiting if note[2] != self._thread]
+        outbox.extendleft(reversed(kept))
+        if len(kept) < len(waiting):
+            self._warn_once("plugins keep answering what plugins emit; the echo was cut off")
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning(message)
