@@ -1,0 +1,129 @@
+"""Parquet files, split by row group."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from trainhooks.streams import Piece, Source
+
+from .._io.files import TABLE_BYTES, File, digest, look_at, reader_threads
+from .media import Media
+from .schemas import conform, widest
+
+FOOTER_THREADS = 16
+KEPT_FOOTER_BYTES = 32 << 20  # for all files together; past it, a footer is fetched when needed
+JOINED_BYTES = 2 * TABLE_BYTES
+PREFETCHED_BYTES = 8 * TABLE_BYTES
+
+
+@dataclass(eq=False)
+class Shard:
+    """What one file's footer says about the chosen columns."""
+
+    file: File
+    schema: pa.Schema
+    columns: list[str]
+    groups: list[tuple[int, int]]  # the rows and the bytes of each row group
+    footer: pq.FileMetaData | None
+    fingerprint: str
+
+
+def read_footers(files: Sequence[File], columns: Sequence[str] | None) -> list[Shard]:
+    read = partial(_read_footer, columns=columns, keep=KEPT_FOOTER_BYTES // max(len(files), 1))
+    return look_at(files, read, FOOTER_THREADS if any(file.remote for file in files) else 1)
+
+
+def _read_footer(file: File, columns: Sequence[str] | None, keep: int) -> Shard:
+    tail = file.tail()
+    length = int.from_bytes(tail[-8:-4], "little") + 8
+    if not tail.endswith(b"PAR1") or length > file.size:
+        pointer = tail.startswith(b"version https://git-lfs")
+        why = (
+            "a Git LFS pointer: run `git lfs pull`" if pointer else "cut short, compressed or another format"
+        )
+        raise ValueError(f"{file.name} is not a whole Parquet file. It is {why}.")
+    content = tail if length <= len(tail) else file.fetch(file.size - length, file.size)
+    parquet = pq.ParquetFile(pa.BufferReader(content))
+    footer, schema = parquet.metadata, parquet.schema_arrow
+    chosen = [name for name in schema.names if columns is None or name in columns]
+    prefixes = tuple(f"{name}." for name in chosen)
+    leaves = [
+        at for at in range(footer.num_columns) if f"{footer.schema.column(at).path}.".startswith(prefixes)
+    ]
+    stored = [footer.row_group(at) for at in range(footer.num_row_groups)]
+    largest = max(stored, key=lambda group: group.total_byte_size, default=None)
+    # Looking at every column of every row group would take seconds for a wide file.
+    scale = _decoded_bytes(largest, leaves) / max(largest.total_byte_size, 1) if largest else 0
+    groups = [(group.num_rows, round(group.total_byte_size * scale)) for group in stored]
+    return Shard(file, schema, chosen, groups, footer if length <= keep else None, file.fingerprint(tail))
+
+
+def _decoded_bytes(group: pq.RowGroupMetaData, leaves: Sequence[int]) -> int:
+    """About what these columns take in memory. The stored size is far less where values repeat."""
+    widths = {"BOOLEAN": 1, "INT64": 8, "DOUBLE": 8, "INT96": 8}
+    chunks = map(group.column, leaves)
+    return sum(
+        max(one.total_uncompressed_size, one.num_values * widths.get(one.physical_type, 4)) for one in chunks
+    )
+
+
+class RowGroups(Piece):
+    """Consecutive row groups of one file."""
+
+    rows: int
+    nbytes: int
+
+    def __init__(self, shard: Shard, groups: range, schema: pa.Schema | None, media: Media | None) -> None:
+        self._shard, self._groups, self._schema, self._media = shard, groups, schema, media
+        self.name = shard.file.name
+        self.rows = sum(shard.groups[at][0] for at in groups)
+        self.nbytes = sum(shard.groups[at][1] for at in groups)
+
+    def joined(self, following: Piece) -> Piece | None:
+        # Small row groups would each cost a round trip.
+        if not isinstance(following, RowGroups) or following._shard is not self._shard:
+            return None
+        if following._groups.start != self._groups.stop or self.nbytes + following.nbytes > JOINED_BYTES:
+            return None
+        if len(self._groups) >= 64:
+            return None
+        groups = range(self._groups.start, following._groups.stop)
+        return RowGroups(self._shard, groups, self._schema, self._media)
+
+    def tables(self) -> Iterator[pa.Table]:
+        shard = self._shard
+        # A large row group is read a few pages at a time, a small remote one in one request.
+        at_once = shard.file.remote and self.nbytes <= PREFETCHED_BYTES
+        buffer = 0 if at_once else TABLE_BYTES if shard.file.remote else 1 << 20
+        rows = min(max(self.rows * TABLE_BYTES // max(self.nbytes, 1), 1), 65_536)
+        with shard.file.open() as file:
+            parquet = pq.ParquetFile(file, metadata=shard.footer, pre_buffer=at_once, buffer_size=buffer)
+            for batch in parquet.iter_batches(rows, list(self._groups), shard.columns, use_threads=False):
+                table = pa.Table.from_batches([batch])
+                if self._schema is not None:
+                    table = conform(table, self._schema, self.name)
+                yield self._media.embed(table) if self._media else table
+
+
+def row_groups(
+    shard: Shard,
+    schema: pa.Schema | None = None,
+    media: Media | None = None,
+    chosen: Sequence[int] | None = None,
+) -> list[RowGroups]:
+    filled = [at for at in (range(len(shard.groups)) if chosen is None else chosen) if shard.groups[at][0]]
+    return [RowGroups(shard, range(at, at + 1), schema, media) for at in filled]
+
+
+def open_parquet(files: Sequence[File], columns: Sequence[str] | None) -> Source:
+    shards = read_footers(files, columns)
+    schema = widest([(shard.file.name, shard.schema) for shard in shards], columns)
+    media = Media.in_schema(shards[0].schema)
+    pieces = [piece for shard in shards for piece in row_groups(shard, schema, media)]
+    identity = digest([shard.fingerprint for shard in shards])
+    return Source(pieces, identity, schema, reader_threads(any(file.remote for file in files)))

@@ -1,0 +1,1 @@
+"""Bytes and text from files, wherever they lie."""

@@ -1,0 +1,1 @@
+from tests.support.hub_fixture import hub  # noqa: F401
