@@ -16,7 +16,7 @@ from trainhooks import ConfigError, Hooks, Loop
 
 from .._checks import check_hooks, check_same_hooks
 from .._subclass import mix_in, mix_out
-from ._reading import reading_of
+from ._reading import Window
 
 _STATE_FILE = "trainhooks.pt"
 _STAGES = {"eval": "val"}
@@ -67,6 +67,7 @@ class _Link:
     def __init__(self, hooks: Hooks) -> None:
         self.hooks = hooks
         self.save_at_stop = False
+        self.window = Window()
         self.training: _Training | None = None
         self.evaluation: _Evaluation | None = None
 
@@ -77,7 +78,7 @@ class _Link:
             framework="transformers",
             native=trainer,
             catch_up=catch_up,
-            reading=reading_of(trainer),
+            reading=self.window.reading(),
             **place,
         )
 
@@ -137,7 +138,14 @@ class _Reported:
             self._save_checkpoint(kwargs["model"], kwargs["trial"])
             self.control = self.callback_handler.on_save(self.args, self.state, self.control)
 
+    def get_batch_samples(self: Any, *args: Any, **kwargs: Any) -> Any:
+        fetched = super().get_batch_samples(*args, **kwargs)  # type: ignore[misc]
+        self._trainhooks.window.untrained = len(fetched[0])
+        return fetched
+
     def training_step(self: Any, *args: Any, **kwargs: Any) -> Any:
+        window = self._trainhooks.window
+        window.untrained = max(window.untrained - 1, 0)
         training = self._trainhooks.training
         if training:
             training.in_batch, training.steps_before_batch = True, self.state.global_step

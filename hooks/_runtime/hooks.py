@@ -23,7 +23,7 @@ from .life import Life, Memory
 from .loop import Loop
 from .queue import EventQueue
 from .ranks import find_place
-from .reading import Reading
+from .reading import PLAIN_LOOP, Reading
 from .run import Run
 from .state import pack, unpack
 
@@ -108,6 +108,8 @@ class Hooks:
         """A new run, to use in a `with` statement. The keyword arguments are for adapters: see `Loop`."""
         if kind not in get_args(Kind):
             raise ConfigError(f"there is no kind of run {kind!r}. {suggest(str(kind), get_args(Kind))}")
+        if reading is None and framework == "loop":
+            reading = PLAIN_LOOP
         place, counters = find_place(), Counters()
         rank = place.rank if rank is None else rank
         world_size = place.world_size if world_size is None else world_size

@@ -21,3 +21,7 @@ class Reading:
     keeps_iterator: bool = False
     epoch_limit: Callable[[], float] | None = None
     reenters_epoch: bool = True
+
+
+# A plain loop takes each batch when its turn has come.
+PLAIN_LOOP = Reading(ahead=lambda: 0)

@@ -94,9 +94,8 @@ class PositionStore:
             return
         read, self._read_lately = list(self._read_lately), {}
         ahead = self._reading.ahead() if self._reading.ahead else None
-        if read != list(self._feeding.values()):
+        if self._watched or read != list(self._feeding.values()):
             self._choose_feeders(read, first)
-        if self._watched or len(read) > 1:
             self._watch(read if ahead is not None else [], first, ahead)
         for name, ledger in self._feeding.items():
             self._advance(name, ledger, self._epoch, ahead)

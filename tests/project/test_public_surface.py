@@ -48,6 +48,7 @@ def members(path, cls):
 
 
 MADE_BY_THE_LIBRARY = {"Loop", "Run", "Stream", "TorchStream", "Job"}
+NEEDING_RAY = {"huggingface": ["HuggingFaceDatasource"], "streams": ["StreamDatasource"]}
 
 
 def names():
@@ -58,7 +59,7 @@ def names():
         ]
     for module_name in sorted({"trainhooks", *(name for name in found if "._" not in name)}):
         module = importlib.import_module(module_name)
-        lazy = ["HuggingFaceDatasource"] if module_name.endswith(".huggingface") else []
+        lazy = NEEDING_RAY.get(module_name.rpartition(".")[2], [])
         for name in (
             [] if module_name == "trainhooks.cli" else sorted([*getattr(module, "__all__", []), *lazy])
         ):

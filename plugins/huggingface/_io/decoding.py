@@ -41,9 +41,7 @@ def detect_encoding(file: File, limit: int) -> str:
     )
     match = min(matches, key=lambda one: one.encoding == "cp1252", default=None)
     if match is None or (match.encoding == "cp1252" and _NOT_WESTERN.search(sample)):
-        raise ConfigError(
-            f"{file.name} is not UTF-8, UTF-16 or cp1252. Name its encoding with encoding=."
-        )
+        raise ConfigError(f"{file.name} is not UTF-8, UTF-16 or cp1252. Name its encoding with encoding=.")
     if match.encoding == "cp1252":
         log.warning(
             "the file is not UTF-8 and is read as cp1252; pass encoding= to confirm or change", file=file.name
