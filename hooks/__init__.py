@@ -4,12 +4,15 @@ from typing import TYPE_CHECKING
 
 from ._loading.discovery import require_extra
 from ._runtime.dispatch import PluginStats
+from ._runtime.evaluation import Evaluation
 from ._runtime.hooks import Hooks
 from ._runtime.loop import Loop
 from ._runtime.ranks import Place, find_place
 from ._runtime.reading import Reading
 from ._runtime.run import Run
+from ._runtime.signals import Signals
 from ._values.errors import ConfigError, JournalError, OtherRankError, StateError
+from ._values.gradients import gradient_norm
 from ._values.logging import get_logger
 from ._values.secrets import redact
 from .specs import hookimpl
@@ -32,6 +35,7 @@ else:
 
 __all__ = [
     "ConfigError",
+    "Evaluation",
     "Hooks",
     "JournalError",
     "JournalWriter",
@@ -42,9 +46,11 @@ __all__ = [
     "Reading",
     "Relay",
     "Run",
+    "Signals",
     "StateError",
     "find_place",
     "get_logger",
+    "gradient_norm",
     "hookimpl",
     "redact",
     "replay",

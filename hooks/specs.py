@@ -4,13 +4,16 @@ Events follow one grammar under every framework:
 
     run   := run_start (epoch | note)* run_end
     epoch := epoch_start (iteration_end | note)* epoch_end    a failure or interrupt omits epoch_end
-    note  := params | metrics | checkpoint
+    note  := params | metrics | checkpoint | artifact
 
 `iteration` counts completed training batches from 1, across epochs and resumes. `epoch` counts from 1.
+
+Live events carry the framework's own objects. They fall between the others, and reach no journal or relay.
 """
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -20,8 +23,9 @@ import pluggy
 if TYPE_CHECKING:
     from ._runtime.run import Run
 
-__all__ = ["EVENTS", "EventSpec", "Kind", "Scope", "Status", "hookimpl"]
+__all__ = ["EVENTS", "ArtifactKind", "EventSpec", "Kind", "Scope", "Status", "hookimpl"]
 
+ArtifactKind = Literal["image", "text", "table", "file"]
 Kind = Literal["fit", "validate", "test"]
 Scope = Literal["batch", "summary"]
 Status = Literal["completed", "stopped", "interrupted", "failed"]
@@ -35,6 +39,7 @@ class EventSpec(NamedTuple):
 
     name: str  # the hook's, without `on_`
     arguments: Mapping[str, str]  # each one's type as written, `run` first
+    live: bool = False
 
     @property
     def hook(self) -> str:
@@ -56,10 +61,13 @@ class EventSpec(NamedTuple):
 EVENTS: dict[str, EventSpec] = {}
 
 
-def _event(spec: Callable[..., None]) -> Callable[..., None]:
+def _event(spec: Callable[..., None], *, live: bool = False) -> Callable[..., None]:
     name, parameters = spec.__name__.removeprefix("on_"), inspect.signature(spec).parameters.values()
-    EVENTS[name] = EventSpec(name, {parameter.name: parameter.annotation for parameter in parameters})
+    EVENTS[name] = EventSpec(name, {parameter.name: parameter.annotation for parameter in parameters}, live)
     return _hookspec(spec)
+
+
+_live_event = functools.partial(_event, live=True)
 
 
 @_event
@@ -111,8 +119,59 @@ def on_checkpoint(run: Run, path: str, iteration: int, epoch: int) -> None:
 
 
 @_event
+def on_artifact(
+    run: Run, name: str, kind: ArtifactKind, path: str, stage: str, iteration: int, epoch: int
+) -> None:
+    """Once the file of a logged image, text, table or file exists. Leave the file as it is."""
+
+
+@_event
 def on_run_end(run: Run, status: Status, error: BaseException | None) -> None:
     """Exactly once for every started plugin. Close resources here."""
+
+
+@_live_event
+def on_gradients(run: Run, optimizer: Any, step: int) -> None:
+    """Once for each optimizer's update, when its gradients are accumulated, reduced and unscaled.
+
+    They are not clipped yet. `step` is the number of this update, from 1. `run.skip_update()` works here.
+    """
+
+
+@_live_event
+def on_update(run: Run, optimizer: Any, step: int) -> None:
+    """After the weights have changed. Not for an update that a plugin or a GradScaler skipped."""
+
+
+@_live_event
+def on_batch(run: Run, batch: Any, output: Any, stage: str, index: int) -> None:
+    """After each batch of any stage, and in training before `on_iteration_end`. `output` may be `None`.
+
+    `index` counts from 1 in its epoch or evaluation.
+    """
+
+
+@_live_event
+def on_eval_start(run: Run, stage: str) -> None:
+    """Before an evaluation's first batch."""
+
+
+@_live_event
+def on_eval_end(run: Run, stage: str) -> None:
+    """After an evaluation's batches and its metrics. It follows every start, also after an error."""
+
+
+@_live_event
+def on_unlogged_losses(run: Run, losses: Mapping[str, float], iteration: int) -> None:
+    """With the losses of a training batch that `on_metrics` did not get.
+
+    It comes late, with the next metrics or before the next checkpoint, so as not to wait for the device.
+    """
+
+
+@_live_event
+def on_data_wait(run: Run, seconds: float) -> None:
+    """After training has fetched one or more batches, with the time that this took."""
 
 
 @_hookspec(firstresult=True)

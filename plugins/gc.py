@@ -17,7 +17,8 @@ __all__ = ["GarbageCollector"]
 
 log = get_logger(__name__)
 
-_TRIGGERS = {"epoch": "epoch_end", "iteration": "iteration_end", **{event: event for event in EVENTS}}
+_EVENTS = {name: event for name, event in EVENTS.items() if not event.live}
+_TRIGGERS = {"epoch": "epoch_end", "iteration": "iteration_end", **{event: event for event in _EVENTS}}
 _LEVELS = {"debug": 10, "info": 20, "warning": 30, "error": 40, "critical": 50}
 _SAFETY_THRESHOLD = 100_000
 # Python 3.12 keeps a few hundred immortal objects frozen by itself.
@@ -75,7 +76,7 @@ class GarbageCollector:
         self._frozen = self._holds_thresholds = False
         self._triggers = self._since_sweep = 0
         # Hide the other triggers: merely listening for metrics would have every tensor read.
-        for other in EVENTS.keys() - {event}:
+        for other in _EVENTS.keys() - {event}:
             setattr(self, f"_at_{other}", None)
 
     def collect(self) -> int:
@@ -142,7 +143,7 @@ class GarbageCollector:
             self.collect()
 
 
-for _event in EVENTS.values():
+for _event in _EVENTS.values():
     setattr(GarbageCollector, f"_at_{_event.name}", _event.method(GarbageCollector._at, ["run"]))
 
 

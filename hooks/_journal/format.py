@@ -166,6 +166,7 @@ _FIELDS: dict[str, dict[str, _Read]] = {
     event.name: _COMMON
     | {name: _CODECS[kind].read for name, kind in event.arguments.items() if name != "run"}
     for event in EVENTS.values()
+    if not event.live and event.name != "artifact"
 }
 _FIELDS["run_start"] |= {"version": _checked(lambda value: type(value) is int and value >= 1), **RUN_FIELDS}
 _FIELDS["run_end"] |= {

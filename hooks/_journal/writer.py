@@ -119,5 +119,5 @@ class JournalWriter:
 
 
 for _event in EVENTS.values():
-    if not hasattr(JournalWriter, _event.hook):  # most events need nothing but a line
+    if not (_event.live or _event.name == "artifact" or hasattr(JournalWriter, _event.hook)):
         setattr(JournalWriter, _event.hook, _event.method(JournalWriter._write))

@@ -10,7 +10,7 @@ from .._values.errors import ConfigError, suggest
 
 FORMAT_VERSION = 1
 MAX_BYTES = 1 << 20
-_SETTINGS = ("version", "plugins", "options", "params", "log_every", "sync_every", "strict")
+_SETTINGS = ("version", "plugins", "options", "params", "log_every", "sync_every", "strict", "name")
 
 
 def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -16,6 +16,11 @@ HOOK_ARGUMENTS = {
     for name, spec in vars(specs).items()
     if hasattr(spec, "trainhooks_spec") and inspect.isfunction(spec)
 }
+# A plugin that was written before the other hooks existed may use their names for members of its own.
+_RESERVED = (
+    *("on_run_start", "on_params", "on_epoch_start", "on_metrics", "on_iteration_end", "on_epoch_end"),
+    *("on_checkpoint", "on_run_end", "read_dataset"),
+)
 
 
 def register(plugins: Mapping[str, object]) -> pluggy.PluginManager:
@@ -76,17 +81,17 @@ def _slip_in_name(name: str) -> str:
 
 
 def _slip_without_mark(plugin: object, attribute: str) -> str | None:
-    if attribute not in HOOK_ARGUMENTS and not attribute.startswith("on_"):
+    if attribute not in _RESERVED and not attribute.startswith("on_"):
         return None
     member = inspect.getattr_static(plugin, attribute, None)
     is_method = inspect.isroutine(member)
-    if attribute in HOOK_ARGUMENTS:
+    if attribute in _RESERVED:
         if is_method:
             return "would never be called: put @hookimpl above it"
         return "is the name of a hook, but this attribute is not a method marked @hookimpl: rename it"
     from difflib import get_close_matches
 
-    nearest = get_close_matches(attribute, HOOK_ARGUMENTS, n=1, cutoff=0.85)
+    nearest = get_close_matches(attribute, _RESERVED, n=1, cutoff=0.85)
     if is_method and nearest:
         return f"would never be called: name it {nearest[0]} and put @hookimpl above it, or rename it"
     return None

@@ -32,8 +32,9 @@ class PluginStats:
 class _Account:
     """One plugin's running totals."""
 
-    def __init__(self, name: str, critical: bool) -> None:
+    def __init__(self, name: str, plugin: object, critical: bool) -> None:
         self.name = name
+        self.plugin = plugin
         self.critical = critical
         self.failures = 0
         self.seconds = 0.0
@@ -150,7 +151,7 @@ class Dispatcher:
     def __init__(self, manager: pluggy.PluginManager, *, rank: int = 0, strict: bool = False) -> None:
         self.failures = Failures()
         self._accounts = {
-            name: _Account(name, strict or bool(getattr(plugin, "critical", False)))
+            name: _Account(name, plugin, strict or bool(getattr(plugin, "critical", False)))
             for name, plugin in reversed(manager.list_name_plugin())
             if rank == 0 or getattr(plugin, "all_ranks", False)
         }
@@ -168,6 +169,9 @@ class Dispatcher:
             for implementation in reversed(getattr(manager.hook, hook).get_hookimpls())
             if implementation.plugin_name in self._accounts
         ]
+
+    def plugins_of(self, hook: str) -> list[object]:
+        return [target.account.plugin for target in self.channels[hook].targets]
 
     def start(self, run: object) -> None:
         """Deliver `on_run_start`. An error raises, and plugins that did not start will not hear the end."""

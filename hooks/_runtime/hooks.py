@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, get_args
 
 from .._loading.config import read_config
@@ -14,17 +14,20 @@ from .._values.errors import ConfigError, suggest
 from .._values.logging import get_logger
 from .._values.metrics import MetricConverter, ReadOnly
 from .._values.params import flatten_params
+from .._values.secrets import redact
 from .._values.state import plain_copy
 from ..specs import Kind
 from .agreement import Agreement
-from .counters import Counters
+from .artifacts import ArtifactStore
+from .counters import Counters, Requests
 from .dispatch import Dispatcher, PluginStats
 from .life import Life, Memory
 from .loop import Loop
+from .parts import Parts
 from .queue import EventQueue
 from .ranks import find_place
 from .reading import PLAIN_LOOP, Reading
-from .run import Run
+from .run import Live, Run
 from .state import pack, unpack
 
 log = get_logger("trainhooks")
@@ -41,6 +44,7 @@ class Hooks:
         sync_every: With several ranks, agree on a stop or a failure every Nth iteration.
         options: The arguments of plugins that are given by name, under that name.
         environment: Whether `TRAINHOOKS_PLUGINS` and `TRAINHOOKS_DISABLE` add and remove plugins.
+        name: What to call the job in journals and trackers. A resume under another name starts a new job.
     """
 
     def __init__(
@@ -53,12 +57,15 @@ class Hooks:
         sync_every: int = 20,
         options: Mapping[str, Mapping[str, Any]] | None = None,
         environment: bool = True,
+        name: str | None = None,
     ) -> None:
         for option, value in (("log_every", log_every), ("sync_every", sync_every)):
             if type(value) is not int or value < 1:
                 raise ConfigError(f"{option!r} must be a whole number of 1 or more, not {value!r}")
         if not isinstance(strict, bool):
             raise ConfigError(f"'strict' must be true or false, not {strict!r}")
+        if name is not None and not (isinstance(name, str) and 0 < len(name) <= 200):
+            raise ConfigError("'name' must be text of 1 to 200 characters")
         self._log_every = log_every
         self._sync_every = sync_every
         self._strict = strict
@@ -67,7 +74,7 @@ class Hooks:
         self._manager = register(self._plugins)
         self._convert = MetricConverter()
         stateful = [name for name, plugin in self._plugins.items() if hasattr(plugin, "state_dict")]
-        self._memory = Memory(self._params, stateful)
+        self._memory = Memory(self._params, name and redact(name), stateful)
 
     @classmethod
     def from_toml(
@@ -104,33 +111,48 @@ class Hooks:
         world_size: int | None = None,
         catch_up: Callable[[], None] | None = None,
         reading: Reading | None = None,
+        model: Any = None,
+        optimizers: Any = (),
+        scaler: Any = None,
+        total_iterations: int | None = None,
     ) -> Loop:
-        """A new run, to use in a `with` statement. The keyword arguments are for adapters: see `Loop`."""
+        """A new run, to use in a `with` statement.
+
+        Name the `model`, its `optimizers` and their GradScaler for plugins that act on training.
+        `total_iterations` is the planned length. The other keyword arguments are for adapters: see `Loop`.
+        """
         if kind not in get_args(Kind):
             raise ConfigError(f"there is no kind of run {kind!r}. {suggest(str(kind), get_args(Kind))}")
         if reading is None and framework == "loop":
             reading = PLAIN_LOOP
-        place, counters = find_place(), Counters()
+        place, counters, requests, parts = find_place(), Counters(), Requests(), Parts()
         rank = place.rank if rank is None else rank
         world_size = place.world_size if world_size is None else world_size
-        queue = EventQueue(Dispatcher(self._manager, rank=rank, strict=self._strict), self._convert)
+        if kind == "fit" and world_size > 1:
+            self._check_all_ranks()
+        queue = EventQueue(Dispatcher(self._manager, rank=rank, strict=self._strict), counters, self._convert)
+        live = Live(queue, requests, ArtifactStore(queue), reading)
         run = Run(
             id=os.urandom(16).hex(),
             kind=kind,
             framework=framework,
             rank=rank,
             world_size=world_size,
+            total_iterations=total_iterations,
             counters=counters,
-            queue=queue,
+            parts=parts,
+            live=live,
             native=native,
-            reading=reading,
         )
         # Only training is sure to run on every rank.
         shared = kind == "fit" and place.connected and 1 < world_size == place.world_size
-        life = Life(
-            run, self._memory, counters, queue, Agreement(run, queue.failures, shared=shared), reading
+        agreement = Agreement(run, counters, requests, queue.failures, shared=shared)
+        life = Life(run, self._memory, counters, queue, agreement)
+        loop = Loop(
+            life, live, parts, log_every=self._log_every, sync_every=self._sync_every, catch_up=catch_up
         )
-        return Loop(life, log_every=self._log_every, sync_every=self._sync_every, catch_up=catch_up)
+        loop.name_parts(model, optimizers, scaler)
+        return loop
 
     def read_dataset(
         self,
@@ -155,12 +177,12 @@ class Hooks:
     def stats(self) -> dict[str, PluginStats]:
         """Each plugin's calls, failures and time on this rank, in the current run or else the last."""
         running = self._memory.running
-        return running.run.stats() if running else dict(self._memory.stats)
+        return running[0].stats() if running else dict(self._memory.stats)
 
     def state_dict(self) -> dict[str, Any]:
         """The counters and every plugin's state, as plain data for a checkpoint."""
-        if (running := self._memory.running) and running.before_save:
-            running.before_save()
+        if running := self._memory.running:
+            running[1].before_save()
         states = {}
         for name, plugin in self._plugins.items():
             if hasattr(plugin, "state_dict"):
@@ -171,11 +193,20 @@ class Hooks:
                     if self._strict or getattr(plugin, "critical", False):
                         raise
                     log.error("plugin state left out of the checkpoint", plugin=name, exc_info=error)
-        return pack(self._memory.progress, states)
+        return pack(self._memory.progress, self._memory.lineage, states)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore what `state_dict` returned, before a run. It may come from another set of plugins."""
-        progress, states = unpack(state)
+    def load_state_dict(self, state: Mapping[str, Any], *, model_only: bool = False) -> None:
+        """Restore what `state_dict` returned, before a run. It may come from another set of plugins.
+
+        With `model_only`, only plugins that set `part_of_model` get their state, as when the best weights
+        are loaded after training. That may be done in a run too.
+        """
+        progress, lineage, states = unpack(state)
+        if model_only:
+            for name, plugin in self._plugins.items():
+                if name in states and getattr(plugin, "part_of_model", False):
+                    plugin.load_state_dict(states[name])
+            return
         for name, saved in states.items():
             if hasattr(self._plugins.get(name), "load_state_dict"):
                 self._plugins[name].load_state_dict(saved)
@@ -184,7 +215,20 @@ class Hooks:
         if self._memory.running:
             log.warning("state loaded in mid-run: the counters go on as they were; to resume, load it before")
         else:
-            self._memory.progress, self._memory.restored = progress, True
+            self._memory.progress, self._memory.lineage, self._memory.restored = progress, lineage, True
+
+    def _check_all_ranks(self) -> None:
+        for hook in (self._manager.hook.on_gradients, self._manager.hook.on_update):
+            for implementation in hook.get_hookimpls():
+                if not getattr(implementation.plugin, "all_ranks", False):
+                    raise ConfigError(
+                        f"plugin {implementation.plugin_name!r} has {hook.name}, and on rank 0 alone it "
+                        f"would let the ranks' weights drift apart: give it all_ranks = True"
+                    )
+
+    def __iter__(self) -> Iterator[str]:
+        """The names of the active plugins, in calling order."""
+        return iter(self._plugins)
 
     def __contains__(self, name: str) -> bool:
         """Whether a plugin of this name is active."""

@@ -5,18 +5,28 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from threading import get_ident
 from typing import Any, Self, TypeVar
 
-from ..specs import Scope, Status
-from .counters import IN_BATCH, IN_EPOCH, OUTSIDE, VALIDATED
-from .life import Life
+from .._values.logging import get_logger
+from ..specs import ArtifactKind, Scope, Status
+from .artifacts import LogsArtifacts
+from .counters import IN_BATCH, IN_EPOCH, OUTSIDE, READ, VALIDATED
+from .evaluation import Evaluation, end_evaluations
+from .life import Counts, Duties, Life
+from .losses import UnloggedLosses
+from .parts import HOW_TO_NAME, Parts
 from .plain import PlainLoop
-from .queue import State
+from .queue import State, check_stage
+from .run import Live
+from .updates import Updates
 
 T = TypeVar("T")
 
+log = get_logger("trainhooks")
 
-class Loop:
+
+class Loop(LogsArtifacts):
     """One run, made by `hooks.loop()`.
 
     A plain loop uses `with`, `epochs`, `iterations` and the `log_*` methods. An adapter calls `start`,
@@ -27,20 +37,26 @@ class Loop:
     """
 
     def __init__(
-        self, life: Life, *, log_every: int, sync_every: int, catch_up: Callable[[], None] | None
+        self,
+        life: Life,
+        live: Live,
+        parts: Parts,
+        *,
+        log_every: int,
+        sync_every: int,
+        catch_up: Callable[[], None] | None,
     ) -> None:
         self.run = life.run
-        self._life, self._counters, self._queue, self._agreement = (
-            life,
-            life.counters,
-            life.queue,
-            life.agreement,
-        )
-        self._failures = life.queue.failures
-        self._plain = PlainLoop(life.counters)
+        self._life, self._live, self._parts = life, live, parts
+        self._counters, self._agreement = life.counters, life.agreement
+        self._queue, self._failures, self._requests = live.queue, live.queue.failures, live.requests
+        self._plain = PlainLoop(life.run, life.counters)
+        self._updates = Updates(life.counters, live.requests, live.queue, life.agreement)
+        self._losses = UnloggedLosses(live.queue)
         self._log_every, self._sync_every = log_every, sync_every
-        self._send_iteration_end = life.queue.dispatcher.channels["on_iteration_end"].send
+        self._send_iteration_end = live.queue.dispatcher.channels["on_iteration_end"].send
         self._adapter_catch_up = catch_up
+        self._named: object = None  # keeps alive what `run` holds weakly
         self._outer_exception: BaseException | None = None
 
     # A plain loop
@@ -76,15 +92,23 @@ class Loop:
         counters, queue = self._counters, self._queue
         if scope is None:
             scope = "batch" if counters.phase is IN_BATCH and stage == "train" else "summary"
-        if scope == "summary" or queue.busy:
+        if scope == "summary" or queue.busy or get_ident() != queue.thread:
             self._log_summary(metrics, stage)
-        elif scope != "batch":
+            return
+        if scope != "batch":
             raise ValueError(f"scope must be 'batch' or 'summary', not {scope!r}")
-        elif counters.phase is OUTSIDE:
+        if counters.phase is OUTSIDE:
             raise self._misuse("batch metrics need an epoch: call start_epoch() first")
-        elif self.wants_batch_metrics and (values := queue.convert(metrics)):
-            counters.iteration = counters.progress.iteration + 1
-            queue.deliver("on_metrics", values, stage, scope, counters.iteration, counters.epoch)
+        if stage != "train":
+            check_stage(stage)
+        counters.iteration = iteration = counters.progress.iteration + 1
+        if queue.metrics_heard and not iteration % self._log_every:
+            if values := self._losses.release(metrics) if self._losses.held else queue.convert(metrics):
+                queue.send("on_metrics", values, stage, scope, iteration, counters.epoch)
+                if queue.outbox or queue.unwritten or self._failures.fatal is not None:
+                    queue.flush()
+        elif self._losses.heard:
+            self._losses.hold(metrics, iteration)
 
     def log_params(self, params: object) -> None:
         """Deliver params: a mapping, an argparse Namespace or a dataclass."""
@@ -97,20 +121,55 @@ class Loop:
         self._catch_up()
         self._queue.post_checkpoint(os.fspath(path))
 
+    def evaluation(self, stage: str = "val") -> Evaluation:
+        """An evaluation, to enter before its batches and to leave after logging its metrics."""
+        check_stage(stage)
+        return Evaluation(stage, self._counters, self._queue, self._before_evaluation)
+
+    def gradients_ready(self, optimizer: Any = None) -> None:
+        """Deliver `on_gradients` now, for one optimizer or all: after `unscale_`, and before you clip.
+
+        Without this call, the hook fires inside `optimizer.step()`.
+        """
+        if self._updates.heard and self.run.optimizers:
+            self._updates.gradients_ready(optimizer)
+
+    def should_save(self) -> bool:
+        """Whether to save a checkpoint now, since a plugin has requested one. Ask after each update."""
+        may_be_due = self._requests.checkpoint_after is not None or self._agreement.shared
+        return may_be_due and self._agreement.take_checkpoint()
+
     # What an adapter reports
+
+    def hears(self, hook: str) -> bool:
+        """Whether any plugin on this rank has a hook, such as `"on_batch"`. If not, spare the work."""
+        return self._queue.hears(hook)
+
+    def name_parts(self, model: Any = None, optimizers: Any = (), scaler: Any = None) -> None:
+        """Name the model, its optimizers and their GradScaler: before `start`, and when they are replaced."""
+        self._named = model, self._parts.name(model, optimizers, scaler), scaler
+        if self._queue.state is State.OPEN:
+            self._watch_optimizers()
 
     @property
     def wants_batch_metrics(self) -> bool:
-        """Whether the metrics of the batch now in progress get delivered. If not, spare the work."""
-        return self._queue.metrics_heard and not (self._counters.progress.iteration + 1) % self._log_every
+        """Whether the metrics of the batch now in progress are of use. If not, spare the work."""
+        is_delivered = (
+            self._queue.metrics_heard and not (self._counters.progress.iteration + 1) % self._log_every
+        )
+        return is_delivered or self._losses.heard
 
-    def start(self, *, iteration: int | None = None, epoch: int = 0, params: object = None) -> None:
+    def start(
+        self, *, iteration: int | None = None, epoch: int = 0, params: object = None, step: int | None = None
+    ) -> None:
         """Deliver `on_run_start` and `on_params`. If a plugin cannot start, end the run and raise.
 
-        `iteration` and `epoch` are the framework's own counts of what is done. Without them, training starts
-        from the restored state or else from zero, and a validation or a test keeps the last counters.
+        `iteration`, `epoch` and `step` are the framework's own counts of what is done. Without them, training
+        starts from the restored state or from zero, and a validation or a test keeps the last counters.
         """
-        self._life.start(iteration, epoch, params, self._before_save)
+        counts = Counts(iteration, epoch, step, counts_steps=step is not None or bool(self.run.optimizers))
+        self._life.start(counts, params, self._duties())
+        self._watch_optimizers()
         self._outer_exception = sys.exception()
 
     def start_epoch(self, epoch: int | None = None) -> None:
@@ -122,6 +181,28 @@ class Loop:
         self.end_epoch()
         self._counters.enter_epoch(epoch)
         self._queue.deliver("on_epoch_start", self._counters.epoch)
+
+    def report_wait(self, seconds: float) -> None:
+        """Deliver `on_data_wait`, with the time that fetching training data has just taken."""
+        if self._queue.idle:
+            self._queue.deliver("on_data_wait", seconds)
+
+    def report_loss(self, loss: Any) -> None:
+        """Show guards the loss of the batch in progress, where the framework logs only a mean."""
+        if self._losses.heard:
+            self._losses.hold({"loss": loss}, self._counters.progress.iteration + 1)
+
+    def report_step(self) -> None:
+        """Count an update by an optimizer that cannot be named. It needs `start(step=...)`."""
+        self._counters.count_step()
+
+    def report_batch(self, batch: Any, output: Any = None) -> None:
+        """Deliver `on_batch` for the training batch that is about to end."""
+        progress = self._counters.progress
+        if self._counters.phase is OUTSIDE or not self._queue.idle:
+            raise self._misuse("a training batch needs an epoch, and cannot be reported inside a hook")
+        index = progress.iteration + 1 - progress.epoch_start_iteration
+        self._queue.deliver_at(progress.iteration + 1, "on_batch", batch, output, "train", index)
 
     def end_iteration(self) -> None:
         """Count one finished training batch."""
@@ -153,13 +234,13 @@ class Loop:
         With `sync` they agree at once, as they should before a checkpoint replaces an older one.
         """
         agreement = self._agreement
-        if not agreement.shared:
-            return self.run.stop_reason is not None or self._failures.raised is not None
         if sync:
-            self._catch_up()
-        if sync or agreement.due:
+            self._release_losses()
+        if agreement.shared and (sync or agreement.due):
+            if sync:
+                self._catch_up()
             agreement.reach()
-        return agreement.stopping or self._failures.raised is not None
+        return (self.run.stop_reason is not None and agreement.stopping) or self._failures.raised is not None
 
     def end(self, status: Status | None = None, error: BaseException | None = None) -> None:
         """End the run, once. Without `status` it follows from `error` and from any `run.stop()`.
@@ -167,42 +248,73 @@ class Loop:
         With an `error` this raises nothing of its own, so that the user's exception arrives unchanged.
         A run that fails before its start is started first, so that plugins hear of it.
         """
-        try:
-            self._life.end(status, error, self._wind_down)
-        finally:
-            if self._queue.state is State.CLOSED:  # both lead to the trainer
-                self._adapter_catch_up = self._outer_exception = None
+        self._life.end(status, error, self._duties())
 
     def _log_summary(self, metrics: Mapping[str, Any], stage: str) -> None:
         counters = self._counters
         self._require_start()
         if not (counters.phase is IN_BATCH and stage == "system"):  # a measurement says nothing of the step
             self._catch_up()
-        if (
-            counters.phase is IN_EPOCH
-            and counters.progress.epoch_finished
-            and stage not in ("train", "system")
-        ):
-            counters.phase = VALIDATED
+        if self._queue.idle and stage != "system":
+            if self._losses.held and metrics:
+                metrics = self._losses.release(metrics)
+            if counters.phase is READ and counters.progress.epoch_finished and stage != "train":
+                counters.phase = VALIDATED
         self._queue.post_metrics(metrics, stage)
+
+    def _log_artifact(self, kind: ArtifactKind, name: str, value: Any, stage: str | None) -> None:
+        self._require_start()
+        getattr(self.run, f"log_{kind}")(name, value, stage)
+
+    def _release_losses(self) -> None:
+        if self._losses.held and self._queue.idle:
+            self._losses.release({})
+
+    def _watch_optimizers(self) -> None:
+        if self.run.kind == "fit":
+            self._updates.watch(self.run.optimizers, self.run.scaler)
+            if self._updates.heard and not self.run.optimizers:
+                log.warning(f"on_gradients and on_update will not fire without the optimizers: {HOW_TO_NAME}")
+
+    def _before_evaluation(self) -> None:
+        if not self._queue.idle:
+            raise self._misuse("an evaluation starts on the training thread, and not inside a hook")
+        self._catch_up()
 
     def _leave_epoch(self, *, finished: bool) -> None:
         counters = self._counters
         if counters.phase is not OUTSIDE:
             self._catch_up()
+            self._release_losses()
             self._queue.flush()
             counters.leave_epoch(finished=finished)
+            # An update after the epoch's last batch belongs to that batch.
+            counters.updated_at = min(counters.updated_at, counters.iteration)
             self._queue.deliver("on_epoch_end", counters.epoch, counters.iteration)
+
+    def _duties(self) -> Duties:
+        return Duties(self._before_save, self._wind_down, self._let_go)
+
+    def _before_save(self) -> None:
+        self._catch_up()
+        self._release_losses()
+        # After its validation, a plain loop's epoch has nothing left to report.
+        if self._counters.phase is VALIDATED and self._queue.idle and not self._counters.stages:
+            self._leave_epoch(finished=True)
+        self._counters.settle_steps()
 
     def _wind_down(self) -> None:
         self._leave_epoch(finished=False)
         self._catch_up()
         self._queue.flush()
+        if self._agreement.checkpoint_overdue:
+            log.warning("a plugin requested a checkpoint, but the loop never asked loop.should_save()")
 
-    def _before_save(self) -> None:
-        self._catch_up()
-        if self._counters.phase is VALIDATED and self._queue.idle:  # the epoch has nothing left to report
-            self._leave_epoch(finished=True)
+    def _let_go(self) -> None:
+        self._updates.watch((), None)
+        self._adapter_catch_up = self._outer_exception = self._live.reading = None  # they lead to the trainer
+        end_evaluations(self._counters.stages, self._queue)
+        self._live.artifacts.wait()
 
     def _catch_up(self) -> None:
         if not self._queue.idle:
@@ -215,6 +327,7 @@ class Loop:
                 self._adapter_catch_up = catch_up
         # Inside an exception handler, the batch is the one that failed.
         elif self._counters.phase is IN_BATCH and sys.exception() is self._outer_exception:
+            self._plain.report_batch(self)
             self.end_iteration()
 
     def _require_start(self) -> None:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from itertools import islice
-from typing import Protocol, TypeVar
+from time import perf_counter
+from typing import Any, Protocol, TypeVar
 
-from .counters import IN_BATCH, OUTSIDE, Counters
+from .counters import IN_BATCH, OUTSIDE, READ, Counters
+from .run import Run
 
 T = TypeVar("T")
 
@@ -16,6 +18,12 @@ class Events(Protocol):
 
     def start_epoch(self) -> None: ...
 
+    def hears(self, hook: str) -> bool: ...
+
+    def report_wait(self, seconds: float) -> None: ...
+
+    def report_batch(self, batch: Any) -> None: ...
+
     def end_iteration(self) -> None: ...
 
     def end_epoch(self) -> None: ...
@@ -24,14 +32,17 @@ class Events(Protocol):
 
 
 class PlainLoop:
-    def __init__(self, counters: Counters) -> None:
-        self._counters = counters
+    def __init__(self, run: Run, counters: Counters) -> None:
+        self._run, self._counters = run, counters
+        self._plans_length = run.total_iterations is None
+        self._last_epoch = 0  # that `epochs` will yield
+        self._in_hand: list[Any] = []  # the batch in the loop's body, if a plugin wants it
         self.left_early = False
         self._own_epoch = 0  # the last one that `iterations` started by itself
         self._epoch_read = 0  # the last one in which it was called
 
     def epochs(self, loop: Events, count: int) -> Iterator[int]:
-        self.left_early = True
+        self.left_early, self._last_epoch = True, count
         while not loop.should_stop() and self._counters.next_epoch <= count:
             loop.start_epoch()
             yield self._counters.epoch
@@ -52,19 +63,41 @@ class PlainLoop:
         batches, count = _remainder(batches, done)
         last = None if count is None else progress.iteration + count
         self._epoch_read, progress.epoch_finished = counters.epoch, False
+        if self._plans_length and count is not None:
+            later_epochs = max(self._last_epoch - counters.epoch, 0)
+            self._run.total_iterations = progress.iteration + count + later_epochs * (done + count)
+        keeps_batches = loop.hears("on_batch")
         if not loop.should_stop():
-            for batch in batches:
+            for batch in _timed(batches, loop) if loop.hears("on_data_wait") else batches:
                 counters.phase = IN_BATCH
+                if keeps_batches:
+                    self._in_hand = [batch]
                 yield batch
                 if counters.phase is IN_BATCH:
+                    if keeps_batches:
+                        self.report_batch(loop)
                     loop.end_iteration()
                 if loop.should_stop():
                     progress.epoch_finished = progress.iteration == last
                     break
             else:
                 progress.epoch_finished = True
+        if counters.phase is not OUTSIDE:
+            counters.phase = READ
         if is_own_epoch:
             loop.end_epoch()
+
+    def report_batch(self, loop: Events) -> None:
+        if self._in_hand:
+            loop.report_batch(self._in_hand.pop())
+
+
+def _timed(batches: Iterable[T], loop: Events) -> Iterator[T]:
+    began = perf_counter()
+    for batch in batches:
+        loop.report_wait(perf_counter() - began)
+        yield batch
+        began = perf_counter()
 
 
 def _remainder(batches: Iterable[T], done: int) -> tuple[Iterable[T], int | None]:

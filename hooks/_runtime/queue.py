@@ -15,6 +15,7 @@ from .._values.metrics import MetricConverter
 from .._values.params import flatten_params
 from .._values.secrets import redact
 from ..specs import Status
+from .counters import Counters
 from .dispatch import Dispatcher
 
 # How many times plugins may answer one another after one event, and how much one round may hold.
@@ -24,6 +25,11 @@ MAX_ECHOES = 10_000
 _MAX_UNWRITTEN = 8
 
 log = get_logger("trainhooks")
+
+
+def check_stage(stage: object) -> None:
+    if not isinstance(stage, str) or not stage:
+        raise TypeError(f"stage must be a name like 'val', not {stage!r}")
 
 
 class State(enum.Enum):
@@ -36,24 +42,30 @@ class State(enum.Enum):
 class EventQueue:
     """Delivers on the thread that started the run. Notes from other threads wait for the next event."""
 
-    def __init__(self, dispatcher: Dispatcher, convert: MetricConverter) -> None:
+    def __init__(self, dispatcher: Dispatcher, counters: Counters, convert: MetricConverter) -> None:
         self.dispatcher, self.failures, self.convert = dispatcher, dispatcher.failures, convert
-        self.metrics_heard = bool(dispatcher.channels["on_metrics"].targets)
+        self.metrics_heard = self.hears("on_metrics")
         self.state, self.busy = State.NEW, False
         self.outbox: deque[tuple[str, tuple[Any, ...], int]] = deque()  # hook, arguments, thread
         self.unwritten: list[str] = []
+        self.process = os.getpid()
+        self._counters = counters
         self._run: Any = None
-        self._thread = get_ident()
+        self.thread = get_ident()
         self._warned: set[str] = set()
 
     @property
     def idle(self) -> bool:
         """Whether the caller may have an event delivered at once."""
-        return self.state is State.OPEN and not self.busy and get_ident() == self._thread
+        return self.state is State.OPEN and not self.busy and get_ident() == self.thread
+
+    def hears(self, hook: str) -> bool:
+        return bool(self.dispatcher.channels[hook].targets)
 
     def start_plugins(self, run: object) -> None:
         """Deliver `on_run_start`. A failure waits in the dispatcher for the ranks to agree on it."""
-        self._run, self._thread, self.state = run, get_ident(), State.STARTING
+        self._run, self.thread, self.state = run, get_ident(), State.STARTING
+        self.process = os.getpid()
         try:
             self.dispatcher.start(run)
         except Exception as error:
@@ -62,16 +74,29 @@ class EventQueue:
     def open(self, params: Mapping[str, Any]) -> None:
         self.state = State.OPEN
         if params:
-            self.outbox.appendleft(("on_params", (params,), self._thread))
+            self.outbox.appendleft(("on_params", (params,), self.thread))
         self.flush()
 
-    def deliver(self, hook: str, *arguments: Any) -> None:
+    def send(self, hook: str, *arguments: Any) -> None:
         self.busy = True
         try:
             self.dispatcher.channels[hook].send(self._run, *arguments)
         finally:
             self.busy = False
+
+    def deliver(self, hook: str, *arguments: Any) -> None:
+        """Send an event, and then what plugins emitted in answer."""
+        self.send(hook, *arguments)
         self.flush()
+
+    def deliver_at(self, iteration: int, hook: str, *arguments: Any) -> None:
+        """Deliver an event of an unfinished batch. Only plugins see its number: the user's loop must not."""
+        counters = self._counters
+        shown, counters.iteration = counters.iteration, iteration
+        try:
+            self.deliver(hook, *arguments)
+        finally:
+            counters.iteration = shown
 
     def flush(self) -> None:
         """Deliver what is waiting, and raise a critical plugin's error."""
@@ -81,14 +106,13 @@ class EventQueue:
             self.failures.raise_fatal()
 
     def post_metrics(self, metrics: Mapping[str, Any], stage: str) -> None:
-        if not isinstance(stage, str) or not stage:
-            raise TypeError(f"stage must be a name like 'val', not {stage!r}")
+        check_stage(stage)
         if (self.metrics_heard or self.state is State.CLOSED) and (values := self.convert(metrics)):
-            self._post("on_metrics", values, stage, "summary")
+            self.post("on_metrics", values, stage, "summary")
 
     def post_params(self, params: object) -> None:
         if flat := flatten_params(params):
-            self._post("on_params", flat)
+            self.post("on_params", flat)
 
     def post_checkpoint(self, path: str) -> None:
         self.unwritten[:] = [*self.unwritten[1 - _MAX_UNWRITTEN :], path]
@@ -105,19 +129,26 @@ class EventQueue:
         if self.unwritten and self._run.rank == 0:
             log.warning("checkpoint not announced: its file never appeared", paths=self.unwritten)
 
-    def _post(self, hook: str, *arguments: Any) -> None:
+    def accepts_notes(self) -> bool:
         if self.state is State.CLOSED:
             self._warn_once("what is logged in or after on_run_end is dropped")
-            return
-        self.outbox.append((hook, arguments, get_ident()))
-        if self.idle:
-            self.flush()
+        elif os.getpid() != self.process:
+            self._warn_once("what a forked process logs into its parent's run is dropped")
+        else:
+            return True
+        return False
+
+    def post(self, hook: str, *arguments: Any) -> None:
+        if self.accepts_notes():
+            self.outbox.append((hook, arguments, get_ident()))
+            if self.idle:
+                self.flush()
 
     def _drain(self) -> None:
         run, outbox = self._run, self.outbox
         for path in [path for path in self.unwritten if "://" in path or os.path.exists(path)]:
             self.unwritten.remove(path)
-            outbox.append(("on_checkpoint", (redact(path) if "://" in path else path,), self._thread))
+            outbox.append(("on_checkpoint", (redact(path) if "://" in path else path,), self.thread))
         self.busy = True
         try:
             for _round in range(MAX_ECHO_ROUNDS):
@@ -134,7 +165,7 @@ class EventQueue:
             self.busy = False
         # What other threads have sent meanwhile is no echo, and waits for the next event.
         waiting = [outbox.popleft() for _ in range(len(outbox))]
-        kept = [note for note in waiting if note[2] != self._thread]
+        kept = [note for note in waiting if note[2] != self.thread]
         outbox.extendleft(reversed(kept))
         if len(kept) < len(waiting):
             self._warn_once("plugins keep answering what plugins emit; the echo was cut off")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from .logging import get_logger
@@ -13,6 +13,7 @@ _MAX_WARNINGS = 100
 
 log = get_logger("trainhooks")
 V = TypeVar("V")
+_OnDevice = dict[Any, list[tuple[dict[str, float], str, Any]]]
 
 
 class ReadOnly(dict[str, V]):
@@ -38,13 +39,22 @@ class MetricConverter:
     def __call__(self, metrics: Mapping[Any, Any]) -> ReadOnly[float]:
         for name, value in metrics.items():
             if type(value) is not float or type(name) is not str:
-                return self._convert(metrics)
+                return self.together([metrics])[0]
         return ReadOnly(metrics)
 
-    def _convert(self, metrics: Mapping[Any, Any]) -> ReadOnly[float]:
+    def together(self, several: Sequence[Mapping[Any, Any]]) -> list[ReadOnly[float]]:
+        """Convert several mappings, with one transfer from each device."""
+        on_device: _OnDevice = {}
+        converted = [self._convert(metrics, on_device) for metrics in several]
+        for device, waiting in on_device.items():
+            values = _transfer(sys.modules["torch"], device, [tensor for _, _, tensor in waiting])
+            for (numbers, name, _), value in zip(waiting, values, strict=True):
+                numbers[name] = value
+        return list(map(ReadOnly, converted))
+
+    def _convert(self, metrics: Mapping[Any, Any], on_device: _OnDevice) -> dict[str, float]:
         torch = sys.modules.get("torch")
         numbers: dict[str, float] = {}
-        on_device: dict[Any, dict[str, Any]] = {}
         for name, value in self._leaves(metrics, "", ()):
             if name in numbers:
                 self._skip(name, "two values have this name; rename one")
@@ -55,18 +65,22 @@ class MetricConverter:
                     self._skip(
                         name, f"a {value.dtype} tensor of shape {tuple(value.shape)} is not one number"
                     )
+                elif hasattr(value, "placements"):  # a DTensor
+                    # Gathering it here would hang, since the other ranks may deliver nothing.
+                    if all(placement.is_replicate() for placement in value.placements):
+                        on_device.setdefault(value.device, []).append((numbers, name, value.to_local()))
+                    else:
+                        self._skip(name, "it is spread over the ranks; log its full_tensor() on all of them")
                 elif value.is_cpu:
                     numbers[name] = float(value.item())
                 else:
                     numbers[name] = 0.0  # keeps its place until the transfer
-                    on_device.setdefault(value.device, {})[name] = value
+                    on_device.setdefault(value.device, []).append((numbers, name, value))
             elif (number := _as_float(value)) is not None:
                 numbers[name] = number
             else:
                 self._skip(name, f"a value of type {type(value).__name__} is not one number")
-        for device, tensors in on_device.items():
-            numbers.update(zip(tensors, _transfer(torch, device, list(tensors.values())), strict=True))
-        return ReadOnly(numbers)
+        return numbers
 
     def _leaves(
         self, metrics: Mapping[Any, Any], prefix: str, parents: tuple[int, ...]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +18,11 @@ def plain_copy(value: Any, where: str, depth: int = 0) -> Any:
         raise StateError(f"{where} contains itself or is nested deeper than {MAX_DEPTH} levels")
     if isinstance(value, float):  # numpy.float64
         return float(value)
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        if hasattr(value, "full_tensor"):
+            raise StateError(f"{where} is sharded, but only rank 0's state is saved: keep its full_tensor()")
+        with torch.inference_mode(False):
+            return torch.Tensor.as_subclass(value.detach().to("cpu", copy=True), torch.Tensor)
     if isinstance(value, Mapping):
         return {
             plain_copy(key, f"a key of {where}", depth + 1): plain_copy(item, f"{where}[{key!r}]", depth + 1)
@@ -27,5 +33,5 @@ def plain_copy(value: Any, where: str, depth: int = 0) -> Any:
         return items if isinstance(value, list) else tuple(items)
     raise StateError(
         f"{where} is of type {type(value).__name__}, but saved state must be plain data: "
-        f"None, bool, int, float, str, bytes, and lists, tuples and dicts of them"
+        f"None, bool, int, float, str, bytes, tensors, and lists, tuples and dicts of them"
     )

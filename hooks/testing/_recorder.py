@@ -11,6 +11,7 @@ from trainhooks.specs import EVENTS
 
 from ._report import describe
 
+_LIVE = ("gradients", "update", "batch", "eval_start", "eval_end")
 _COUNTERS = ("iteration", "epoch")
 
 
@@ -37,9 +38,14 @@ class Event:
 
 
 class Recorder:
-    """Keeps every event in `events`, and each run in `runs`."""
+    """Keeps every event in `events`, and each run in `runs`.
 
-    def __init__(self, *, all_ranks: bool = False) -> None:
+    With `live` it also keeps gradients, updates, batches and evaluations, less the framework's objects.
+    """
+
+    def __init__(self, *, all_ranks: bool = False, live: bool = False) -> None:
+        for name in () if live else _LIVE:
+            setattr(self, f"_on_{name}", None)  # merely listening would change what the run does
         self.all_ranks = all_ranks
         self.events: list[Event] = []
         self.runs: list[Run] = []
@@ -84,16 +90,17 @@ def _kept(value: Any) -> Any:
 
 
 for _event in EVENTS.values():
-    # A method takes `run` only if it needs it for a counter.
-    _taken = [
-        name for name in _event.arguments if name != "run" or not {*_COUNTERS} <= _event.arguments.keys()
-    ]
-    setattr(Recorder, _event.hook, _event.method(Recorder._record, _taken))
+    _taken = [name for name, kind in _event.arguments.items() if kind != "Any"]
+    if {*_COUNTERS} <= {*_taken}:  # then it has no need of `run`
+        _taken.remove("run")
+    if not _event.live or _event.name in _LIVE:
+        setattr(Recorder, "_" * _event.live + _event.hook, _event.method(Recorder._record, _taken))
 
 
 class _Grammar:
     def __init__(self) -> None:
         self.in_run = self.in_epoch = False
+        self.evaluations: list[str] = []
         self.iteration = self.epoch = self.last_epoch_entered = 0
 
     def fault_in(self, event: Event) -> str | None:
@@ -105,7 +112,15 @@ class _Grammar:
             return fault
         if not self.in_run:
             return f"{name} came outside a run"
+        if name == "eval_start":
+            self.evaluations.append(event.details["stage"])
+        elif name == "eval_end" and (
+            not self.evaluations or self.evaluations.pop() != event.details["stage"]
+        ):
+            return "an evaluation ended that had not started"
         if name == "run_end":
+            if self.evaluations:
+                return "the run ended inside an evaluation"
             self.in_run = False
             clean = event.details["status"] in ("completed", "stopped")
             return "the run ended cleanly inside an epoch" if self.in_epoch and clean else None
@@ -118,7 +133,7 @@ class _Grammar:
             return f"{name} came outside an epoch"
         # What a plugin emits in answer to a batch's metrics already carries that batch's number.
         expected = {self.iteration + 1} if of_batch else {self.iteration}
-        if name in ("metrics", "params", "checkpoint") and not of_batch and self.in_epoch:
+        if name not in ("epoch_start", "epoch_end") and not of_batch and self.in_epoch:
             expected.add(self.iteration + 1)
         if event.iteration not in expected or event.epoch != self.epoch:
             return f"{name} should carry iteration {min(expected)} and epoch {self.epoch}"

@@ -85,9 +85,9 @@ def test_state_that_cannot_be_read_is_refused(state, message):
 
 def test_state_that_is_not_plain_is_named_and_costs_only_its_own_part(caplog):
     odd = Counter()
-    odd.count = [torch.ones(1)]
+    odd.count = [torch.ones(1).numpy()]
     assert Hooks([odd, Counter()]).state_dict()["plugins"] == {"Counter-2": {"count": 0}}
-    assert "['count'][0] is of type Tensor" in caplog.text
+    assert "['count'][0] is of type ndarray" in caplog.text
     with pytest.raises(StateError, match="plain data"):
         Hooks([odd], strict=True).state_dict()
 
