@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from typing import Any
 
 from trainhooks import Reading, Run, StateError, find_place, get_logger
@@ -132,7 +131,7 @@ class PositionStore:
                 goes_on = progress[name].position.batches < reading.epoch_limit() * (progress[name].pace or 1)
             else:  # a plain loop shows that it keeps its iterator by keeping it open
                 goes_on = reading.keeps_iterator or self._feeding[name].open
-            progress[name] = replace(progress[name], spans_epochs=goes_on)
+            progress[name] = progress[name]._replace(spans_epochs=goes_on)
         return progress
 
     # Which iterators feed training. Validation is read through in one go; training stays open.

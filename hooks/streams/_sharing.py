@@ -54,7 +54,7 @@ def _counted(step: Step, sharing: Sharing, rank: int, start: Position, rows: int
     count = _length(left)
     shares = sharing.shares(count)
     _report_dropped(count - sum(shares), sharing, rank)
-    base = replace(start, spans=left, ranks=sharing.ranks, shared_at=start.batches)
+    base = start._replace(spans=left, ranks=sharing.ranks, shared_at=start.batches)
     last = start.batches + sharing.batches(count)
 
     def tables() -> Tables:
@@ -65,7 +65,7 @@ def _counted(step: Step, sharing: Sharing, rank: int, start: Position, rows: int
 
     with closing(tables()) as own:
         for batches, batch in enumerate(rebatch(own, sharing.batch_size), start.batches + 1):
-            yield batch, replace(base, batches=batches, finished=batches == last)
+            yield batch, base._replace(batches=batches, finished=batches == last)
 
 
 def batches_left(at: Position, sharing: Sharing) -> int:

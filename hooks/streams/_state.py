@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from trainhooks import StateError
 
@@ -35,8 +35,7 @@ class Signature:
         return found
 
 
-@dataclass(frozen=True)
-class Position:
+class Position(NamedTuple):
     """A place in one pass over the data. It is the same on every rank.
 
     Rows are numbered in the order of the pass, which does not depend on the number of ranks.
@@ -57,8 +56,7 @@ class Position:
         return Position(self.pass_index + 1)
 
 
-@dataclass(frozen=True)
-class Progress:
+class Progress(NamedTuple):
     """How far training has come through one stream."""
 
     signature: Signature
