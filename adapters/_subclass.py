@@ -26,15 +26,26 @@ def combine(mixin: type, base: type) -> type:
 
 
 def mix_in(target: object, mixin: type) -> None:
-    if not isinstance(target, mixin):
-        target.__class__ = combine(mixin, type(target))
-        # CPython reads attributes slowly from a dict that still shares its keys with the old class.
-        target.__dict__ = dict(vars(target))
+    if isinstance(target, mixin):
+        return
+    base = type(target)
+    # A method that was replaced on the object would hide the mixin's, so it moves to a class below that.
+    own = {name: one for name, one in vars(target).items() if callable(vars(mixin).get(name))}
+    if own:
+        base = type(
+            base.__name__, (base,), {"_replaced": own, **{n: staticmethod(f) for n, f in own.items()}}
+        )
+    target.__class__ = combine(mixin, base)
+    # A new dict in any case: CPython reads slowly from one that still shares its keys with the old class.
+    target.__dict__ = {name: value for name, value in vars(target).items() if name not in own}
 
 
 def mix_out(target: object, mixin: type) -> None:
     if type(target).__bases__[0] is mixin:
-        target.__class__ = type(target).__bases__[1]
+        base = type(target).__bases__[1]
+        own = vars(base).get("_replaced")
+        target.__class__ = base.__bases__[0] if own else base
+        vars(target).update(own or {})
 
 
 def _rebuild(mixin: type, base: type) -> object:

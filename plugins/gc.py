@@ -19,6 +19,8 @@ log = get_logger(__name__)
 
 _EVENTS = {name: event for name, event in EVENTS.items() if not event.live}
 _TRIGGERS = {"epoch": "epoch_end", "iteration": "iteration_end", **{event: event for event in _EVENTS}}
+# An evaluator alone has no iterations or epochs, so its batches and its end stand in for them.
+_ON_AN_EVALUATOR = {"iteration_end": "batch", "epoch_end": "eval_end"}
 _LEVELS = {"debug": 10, "info": 20, "warning": 30, "error": 40, "critical": 50}
 _SAFETY_THRESHOLD = 100_000
 # Python 3.12 keeps a few hundred immortal objects frozen by itself.
@@ -78,6 +80,9 @@ class GarbageCollector:
         # Hide the other triggers: merely listening for metrics would have every tensor read.
         for other in _EVENTS.keys() - {event}:
             setattr(self, f"_at_{other}", None)
+        for trained, evaluated in _ON_AN_EVALUATOR.items():
+            if event != trained:
+                setattr(self, f"_at_{evaluated}", None)
 
     def collect(self) -> int:
         """Collect now, and return the number of unreachable objects. Fit for use as a framework's handler."""
@@ -86,6 +91,7 @@ class GarbageCollector:
 
     @hookimpl
     def on_run_start(self, run: Run) -> None:
+        log.debug("gc is active")  # a first log line imports much, which must not follow a collection
         if run.kind != "fit":
             return
         if not self._automatic and not _original_thresholds:
@@ -136,6 +142,8 @@ class GarbageCollector:
         return unreachable
 
     def _at(self, event: str, run: Run) -> None:
+        if run.kind == "fit" and event not in _EVENTS:
+            return
         self._triggers += 1
         # The run's own counters keep ranks in step, across a resume too.
         counts = {"iteration_end": run.iteration, "epoch_start": run.epoch, "epoch_end": run.epoch}
@@ -143,7 +151,7 @@ class GarbageCollector:
             self.collect()
 
 
-for _event in _EVENTS.values():
+for _event in (EVENTS[name] for name in (*_EVENTS, *_ON_AN_EVALUATOR.values())):
     setattr(GarbageCollector, f"_at_{_event.name}", _event.method(GarbageCollector._at, ["run"]))
 
 

@@ -12,11 +12,11 @@ __all__ = ["NanGuard"]
 
 
 class NanGuard:
-    """Ends the run at a NaN or an infinity on any rank. It sees only the batches that `log_every` delivers.
+    """Ends the run at a NaN or an infinity on any rank. It sees each batch's loss, logged or not.
 
     Args:
         action: `fail` raises `FloatingPointError`; `stop` ends the run cleanly.
-        ignore: Names of metrics that may be non-finite, such as a gradient norm under fp16.
+        ignore: Names of metrics that may be non-finite.
     """
 
     all_ranks = True
@@ -32,6 +32,13 @@ class NanGuard:
 
     @hookimpl
     def on_metrics(self, run: Run, metrics: Mapping[str, float], stage: str, iteration: int) -> None:
+        self._judge(run, metrics, stage, iteration)
+
+    @hookimpl
+    def on_unlogged_losses(self, run: Run, losses: Mapping[str, float], iteration: int) -> None:
+        self._judge(run, losses, "train", iteration)
+
+    def _judge(self, run: Run, metrics: Mapping[str, float], stage: str, iteration: int) -> None:
         for name, value in metrics.items():
             if not math.isfinite(value) and name not in self._ignore:
                 where = f" on rank {run.rank}" if run.world_size > 1 else ""

@@ -97,6 +97,22 @@ def watch_steps(engine: Any, watcher: Any) -> Iterator[None]:
         engine._process_function = step
 
 
+def step_of(engine: Any) -> Any:
+    return engine._process_function
+
+
+def handlers_of(engine: Any) -> list[Any]:
+    """The handlers of all events; for a method, its object."""
+    handlers = [inspect.unwrap(entry[0]) for entries in engine._event_handlers.values() for entry in entries]
+    return [getattr(handler, "__self__", handler) for handler in handlers]
+
+
+def move_to_front(engine: Any, event: Any) -> None:
+    """Make an event's last handler its first."""
+    handlers = engine._event_handlers[event]
+    handlers.insert(0, handlers.pop())
+
+
 def move_before_checkpoints(engine: Any, event: Any) -> None:
     """Move an event's last handler ahead of the checkpoint savers that directly precede it."""
     handlers = engine._event_handlers[event]

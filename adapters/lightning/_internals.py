@@ -44,6 +44,28 @@ def intercept(trainer: Any, listener: Listener) -> Callable[[], None]:
         (trainer, "save_checkpoint", listener.save_checkpoint),
         *((saver, "on_train_epoch_end", listener.end_epoch) for saver in trainer.checkpoint_callbacks),
     ]
+    return _route(routes)
+
+
+def before_each_fetch(trainer: Any, notify: Callable[[], None]) -> Callable[[], None]:
+    def advance(original: Callable[..., None], *args: Any) -> None:
+        notify()
+        original(*args)
+
+    return _route([(trainer.fit_loop.epoch_loop, "advance", advance)])
+
+
+def before_each_clip(trainer: Any, notify: Callable[[Any], None]) -> Callable[[], None]:
+    """Under manual optimization, `self.clip_gradients` comes before `on_before_optimizer_step`."""
+
+    def clip(original: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        notify(optimizer)
+        original(optimizer, *args, **kwargs)
+
+    return _route([(trainer.precision_plugin, "clip_gradients", clip)])
+
+
+def _route(routes: list[tuple[Any, str, Callable[..., Any]]]) -> Callable[[], None]:
     earlier = [(owner, name, vars(owner).get(name)) for owner, name, _ in routes]
     for owner, name, route in routes:
         setattr(owner, name, functools.partial(route, getattr(owner, name)))

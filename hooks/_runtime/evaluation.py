@@ -19,18 +19,23 @@ class Evaluation:
     ) -> None:
         self._stage, self._stages, self._queue, self._prepare = stage, counters.stages, queue, prepare
         self._depth = self._batches = 0
+        self._is_announced = False
 
     def __enter__(self) -> Self:
         self._prepare()
         self._depth, self._batches = len(self._stages), 0
-        self._stages.append(self._stage)
-        self._queue.deliver("on_eval_start", self._stage)
+        # One that a plugin runs inside a hook, or that runs on another thread, goes unannounced.
+        self._is_announced = self._queue.idle
+        if self._is_announced:
+            self._stages.append(self._stage)
+            self._queue.deliver("on_eval_start", self._stage)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        end_evaluations(self._stages, self._queue, self._depth)
-        if error is None:  # a plugin's error must not hide the user's
-            self._queue.flush()
+        if self._is_announced and self._queue.idle:
+            end_evaluations(self._stages, self._queue, self._depth)
+            if error is None:  # a plugin's error must not hide the user's
+                self._queue.flush()
 
     def batches(self, batches: Iterable[T]) -> Iterator[T]:
         """Yield the batches, and report each one when the loop's body has finished with it."""
@@ -41,7 +46,7 @@ class Evaluation:
     def report_batch(self, batch: Any, output: Any = None) -> None:
         """Deliver `on_batch` for a batch that is done. Use it in place of `batches` to pass an output."""
         self._batches += 1
-        if self._queue.idle:
+        if self._is_announced and self._queue.idle:
             self._queue.deliver("on_batch", batch, output, self._stage, self._batches)
 
 

@@ -277,8 +277,7 @@ class Loop(LogsArtifacts):
                 log.warning(f"on_gradients and on_update will not fire without the optimizers: {HOW_TO_NAME}")
 
     def _before_evaluation(self) -> None:
-        if not self._queue.idle:
-            raise self._misuse("an evaluation starts on the training thread, and not inside a hook")
+        self._require_start()
         self._catch_up()
 
     def _leave_epoch(self, *, finished: bool) -> None:

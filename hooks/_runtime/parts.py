@@ -70,6 +70,12 @@ def unwrap_optimizer(optimizer: Any) -> Any:
         optimizer = optimizer.optimizer
     if not (torch and isinstance(optimizer, torch.optim.Optimizer)):
         raise ConfigError(f"optimizers must be a list of torch optimizers, not of {type(optimizer).__name__}")
+    try:
+        optimizer.register_step_pre_hook(lambda *_: None).remove()
+    except AttributeError:
+        raise ConfigError(
+            f"{type(optimizer).__name__} takes no hooks: name the optimizer inside it"
+        ) from None
     return optimizer
 
 

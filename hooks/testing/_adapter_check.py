@@ -43,6 +43,7 @@ def check_adapter(train: Train) -> None:
     """Raise `AssertionError`, in plain words, if an adapter's events differ from a plain loop's.
 
     `train(hooks, job)` must build a trainer for the `Job`, attach the adapter with `hooks`, and train.
+    Batches, evaluations and updates are checked if the adapter reports any of their kind.
     """
     compare = functools.partial(functools.partial, _compare, train)
     run_scenarios(
@@ -57,6 +58,9 @@ def check_adapter(train: Train) -> None:
             "a stop from on_epoch_end": compare(stop_at=("epoch_end", 3)),
             "a failing step": compare(error=("step", ArithmeticError)),
             "a failing validation": compare(error=("validate", ArithmeticError)),
+            "a run with live events": compare(live=True),
+            "a failing validation with live events": compare(live=True, error=("validate", ArithmeticError)),
+            "a skipped update": functools.partial(_skipped_update, train),
             "Ctrl-C": compare(error=("step", KeyboardInterrupt)),
         },
     )
@@ -81,7 +85,8 @@ def _plain_loop(hooks: Hooks, job: Job) -> None:
             for batch in loop.iterations(job.batches):
                 loop.log_metrics({"loss": job.step(batch)})
             if not loop.should_stop():
-                loop.log_metrics(job.validate(), stage="val")
+                with loop.evaluation("val"):
+                    loop.log_metrics(job.validate(), stage="val")
 
 
 def _compare(
@@ -89,11 +94,12 @@ def _compare(
     *,
     log_every: int = 1,
     runs: int = 1,
+    live: bool = False,
     stop_at: tuple[str, int] = ("", 0),
     error: tuple[str, type[BaseException]] | None = None,
 ) -> None:
     def observe(trainer: Train) -> list[str]:
-        recorder = Recorder()
+        recorder = Recorder(live=live)
         hooks = Hooks([_Stopper(*stop_at), recorder], log_every=log_every, environment=False)
         for _ in range(runs):
             job = Job()
@@ -108,9 +114,44 @@ def _compare(
         lines = [_essence(event, skip_validation=bool(stop_at[0])) for event in recorder.events]
         return [*filter(None, lines), f"{job._steps} training steps ran"]
 
-    for expected, found in zip_longest(observe(_plain_loop), observe(train), fillvalue="nothing"):
+    model, lines = observe(_plain_loop), observe(train)
+    for kind in (" batch train ", " eval_"):
+        if not any(kind in line for line in lines):
+            model = [line for line in model if kind not in line]
+    for expected, found in zip_longest(model, lines, fillvalue="nothing"):
         if expected != found:
             raise Finding(f"expected `{expected}`, but got `{found}`")
+
+
+class _Skipper:
+    """Skips the second step, and notes the weights as each step finds and leaves them."""
+
+    def __init__(self) -> None:
+        self.calls: list[tuple[str, int]] = []
+        self.weights: dict[tuple[str, int], object] = {}
+
+    def note(self, event: str, run: Run, step: int) -> None:
+        self.calls.append((event, step))
+        self.weights[event, step] = run.model and repr([one.tolist() for one in run.model.parameters()])
+        if (event, step) == ("gradients", 2):
+            run.skip_update()
+
+
+for _event in ("gradients", "update"):
+    setattr(_Skipper, f"on_{_event}", EVENTS[_event].method(_Skipper.note, ["run", "step"]))
+
+
+def _skipped_update(train: Train) -> None:
+    skipper = _Skipper()
+    _train_once(train, Hooks([skipper], strict=True, environment=False), Job())
+    steps = range(1, max((step for _, step in skipper.calls), default=0) + 1)
+    expected = [
+        (event, step) for step in steps for event in ("gradients", "update") if (event, step) != ("update", 2)
+    ]
+    if list(dict.fromkeys(skipper.calls)) != expected:
+        raise Finding(f"expected the steps {expected}, but got {skipper.calls}")
+    if len(steps) > 2 and skipper.weights["gradients", 2] != skipper.weights["gradients", 3]:
+        raise Finding("the weights changed in an update that a plugin skipped")
 
 
 def _train_once(train: Train, hooks: Hooks, job: Job) -> None:
@@ -130,7 +171,9 @@ def _train_once(train: Train, hooks: Hooks, job: Job) -> None:
 
 def _essence(event: Event, *, skip_validation: bool) -> str | None:
     """An event without what a framework may add of its own: params, checkpoints and more metrics."""
-    if event.name in ("params", "checkpoint"):
+    if event.name in ("params", "checkpoint", "artifact", "gradients", "update"):
+        return None
+    if event.name == "batch" and event.details["stage"] != "train":  # the job's validation has no data
         return None
     if event.name != "metrics":
         return str(event)

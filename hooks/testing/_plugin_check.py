@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib.util
 import math
 import pickle
 import tempfile
@@ -15,16 +16,19 @@ from typing import Any
 
 from trainhooks import ConfigError, Hooks, Loop
 
+from ._model import give_model, make_batch, step
 from ._report import Finding, describe, run_scenarios
 
 _PARAMS = {"lr": 0.1, "model": {"name": "tiny", "widths": [4, 2]}, "warm_start": None}
 _THREAD_GRACE_SECONDS = 2.0
+_ACTING = ("on_gradients", "on_update", "on_batch", "on_eval_start", "on_eval_end")
 
 
 def check_plugin(factory: Callable[[], object]) -> None:
     """Raise `AssertionError`, in plain words, if the plugins that `factory()` makes break the contract.
 
-    The runs log `loss` for each batch, and `loss` and `accuracy` at stage `val` for each epoch.
+    The runs log `loss` for each batch, and `loss` and `accuracy` at stage `val` for each epoch. If torch
+    is installed, a plugin that hears gradients, updates, batches or evaluations gets a small model.
     """
     if not callable(factory):
         raise ConfigError(
@@ -33,6 +37,7 @@ def check_plugin(factory: Callable[[], object]) -> None:
     scenarios = {
         "a normal run": _normal_run,
         "a run whose training step fails": _failed_run,
+        "a run whose evaluation fails": _failed_evaluation,
         "a run that is stopped before any batch": _stopped_run,
         "a resumed run": _resumed_run,
         "a second run and a test run": _later_runs,
@@ -55,7 +60,10 @@ class _StepFailed(Exception):
 
 @contextlib.contextmanager
 def _running(hooks: Hooks, *args: Any, **kwargs: Any) -> Iterator[Loop]:
-    with contextlib.suppress(_StepFailed), hooks.loop(*args, **kwargs) as loop:
+    loop = hooks.loop(*args, **kwargs)
+    if any(map(loop.hears, _ACTING)) and importlib.util.find_spec("torch"):
+        give_model(loop)
+    with contextlib.suppress(_StepFailed), loop:
         yield loop
     for stats in hooks.stats().values():
         if stats.failures:
@@ -65,9 +73,14 @@ def _running(hooks: Hooks, *args: Any, **kwargs: Any) -> Iterator[Loop]:
 def _train(loop: Loop, epochs: int = 2, loss: float = 1.0) -> None:
     with tempfile.TemporaryDirectory() as folder:
         for epoch in loop.epochs(epochs):
-            for _ in loop.iterations(range(3)):
+            batches = [make_batch(loop, number) for number in range(3)]
+            for batch in loop.iterations(batches):
+                step(loop, batch, loss)
                 loop.log_metrics({"loss": loss / (loop.run.iteration + 1)})
-            loop.log_metrics({"loss": loss / epoch, "accuracy": 1 - 0.5 / epoch}, stage="val")
+                loop.should_save()
+            with loop.evaluation("val") as evaluation:
+                list(evaluation.batches(batches))
+                loop.log_metrics({"loss": loss / epoch, "accuracy": 1 - 0.5 / epoch}, stage="val")
             checkpoint = Path(folder, f"epoch-{epoch}.pt")
             checkpoint.write_bytes(b"weights")
             loop.log_checkpoint(checkpoint)
@@ -93,6 +106,14 @@ def _failed_run(new: Callable[[], Hooks]) -> None:
             raise _StepFailed("out of memory")
 
 
+def _failed_evaluation(new: Callable[[], Hooks]) -> None:
+    if any(map((hooks := new()).loop().hears, _ACTING)):
+        with _running(hooks) as loop:
+            _train(loop, epochs=1)
+            with loop.evaluation("val"):
+                raise _StepFailed("out of memory")
+
+
 def _stopped_run(new: Callable[[], Hooks]) -> None:
     with _running(new()) as loop:
         loop.run.stop("asked by the check")
@@ -102,21 +123,30 @@ def _stopped_run(new: Callable[[], Hooks]) -> None:
 def _resumed_run(new: Callable[[], Hooks]) -> None:
     first, second = new(), new()
     with _running(first) as loop:
-        fresh = first.state_dict()["plugins"]
+        fresh = _comparable(first.state_dict()["plugins"])
         _train(loop)
         saved = first.state_dict()
     second.load_state_dict(saved)
     restored = second.state_dict()
-    # NaN is not equal to itself, but prints the same.
-    if restored != saved and repr(restored) != repr(saved):
+    if _comparable(restored) != _comparable(saved):
         raise Finding(
             f"load_state_dict did not restore what state_dict saved: {saved['plugins']} came back as "
             f"{restored['plugins']}"
         )
     with _running(second) as loop:
-        if second.state_dict()["plugins"] == fresh != saved["plugins"]:
+        if _comparable(second.state_dict()["plugins"]) == fresh != _comparable(saved["plugins"]):
             raise Finding("on_run_start wiped the state that was restored; reset it only if not run.resumed")
         _train(loop, epochs=3)
+
+
+def _comparable(state: Any) -> Any:
+    """Tensors have no plain `==`, and NaN is not equal to itself."""
+    state = state.tolist() if hasattr(state, "tolist") else state
+    if isinstance(state, dict):
+        return {key: _comparable(value) for key, value in state.items()}
+    if isinstance(state, list | tuple):
+        return [_comparable(value) for value in state]
+    return "NaN" if state != state else state
 
 
 def _later_runs(new: Callable[[], Hooks]) -> None:
@@ -124,7 +154,7 @@ def _later_runs(new: Callable[[], Hooks]) -> None:
     for _ in range(2):
         with _running(hooks) as loop:
             _train(loop)
-    with _running(hooks, "test") as loop:
+    with _running(hooks, "test") as loop, loop.evaluation("test"):
         loop.log_metrics({"f1": 0.5}, stage="test")
 
 

@@ -325,3 +325,21 @@ def test_a_checkpoint_ahead_of_the_validation_does_not_end_the_epoch(tmp_path):
     engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run([1.0]))
     engine.run([1.0])
     assert outline(recorder) == "( [ 1 save val ] completed )"
+
+
+@pytest.mark.slow
+def test_a_monai_validation_that_is_not_attached_is_warned_of(tmp_path, caplog):
+    from monai.handlers import ValidationHandler
+
+    driver = Monai(None, Job(tmp_path, validate=None))
+    ValidationHandler(1, driver.tester).attach(driver.native)
+    IgniteAdapter(Hooks()).attach(driver.native)
+    driver.train()
+    assert caplog.text.count("validation is not reported") == 1
+
+
+def test_a_requested_checkpoint_with_nothing_to_save_it_is_warned_of(caplog):
+    engine = Engine(lambda engine, batch: 1.0)
+    IgniteAdapter(Hooks(["autosave"], options={"autosave": {"seconds": 1e-9}})).attach(engine)
+    engine.run(range(4))
+    assert caplog.text.count("pass checkpoint= to attach()") == 1

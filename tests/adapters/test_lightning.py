@@ -340,3 +340,29 @@ def test_the_adapter_given_as_a_callback_says_what_to_write(build):
     driver.native.callbacks.append(driver.adapter)
     with pytest.raises(AttributeError, match=r"write LightningAdapter\(hooks\).attach"):
         driver.train()
+
+
+def test_manual_optimization_with_two_optimizers_announces_gradients_before_they_are_clipped(tmp_path):
+    class Manual(LightningSteps):
+        def __init__(self, job):
+            super().__init__(job)
+            self.automatic_optimization, self.other = False, torch.nn.Parameter(torch.zeros(1))
+
+        def training_step(self, batch):
+            first, second = self.optimizers()
+            self.zero_grad()
+            self.manual_backward(3 * self.weight.sum() + 4 * self.other.sum())
+            self.clip_gradients(first, 0.1, "norm")
+            first.step()
+            driver.adapter.gradients_ready(second)
+            torch.nn.utils.clip_grad_norm_(self.other, 0.1)
+            second.step()
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD([one]) for one in (self.weight, self.other)]
+
+    recorder = Recorder()
+    driver = Lightning(Hooks(["grad-norm", recorder]), Job(tmp_path, epochs=1), Manual)
+    driver.train()
+    assert recorder.series("grad_norm", "system") == [(1, 3), (2, 3), (3, 3)]
+    assert (recorder.series("grad_norm_2", "system")[-1], recorder.runs[0].step) == ((3, 4), 3)

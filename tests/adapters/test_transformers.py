@@ -6,6 +6,7 @@ from transformers import EarlyStoppingCallback, TrainerCallback
 
 from tests.support.frameworks import Job, Transformers, outline
 from trainhooks import Hooks
+from trainhooks.adapters.transformers import TransformersAdapter
 from trainhooks.testing import Recorder, check_adapter
 
 pytestmark = pytest.mark.slow
@@ -115,3 +116,45 @@ def test_callbacks_may_evaluate_predict_and_log(tmp_path):
     driver.train()
     assert outline(recorder) == "( [ 1 2 probe 3 test val ] completed )"
     assert (recorder.series("bleu", "val"), recorder.series("accuracy", "val")) == ([(3, 0.5)], [(3, 4.25)])
+
+
+def test_a_training_step_that_was_wrapped_before_attach_is_called_and_reported(tmp_path):
+    driver, recorder, calls = Transformers(None, Job(tmp_path, epochs=1)), Recorder(), []
+    trainer, inner = driver.native, driver.native.training_step
+    trainer.training_step = wrapper = lambda *args: calls.append(1) or inner(*args)
+    adapter = TransformersAdapter(Hooks([recorder]))
+    adapter.attach(trainer)
+    driver.train()
+    adapter.detach(trainer)
+    assert (outline(recorder), len(calls), trainer.training_step) == (
+        "( [ 1 2 3 val ] completed )",
+        3,
+        wrapper,
+    )
+
+
+def test_running_out_of_memory_keeps_the_epochs_and_reports_the_batch_size_found(tmp_path):
+    options = {"auto_find_batch_size": True, "per_device_train_batch_size": 2}
+    driver, recorder = build(tmp_path, {"validate": None}, **options)
+    step = driver.job.step
+
+    def limited(weight, batch):
+        if len(batch) > 1:
+            raise RuntimeError("CUDA out of memory.")
+        return step(weight, batch)
+
+    driver.job.step = limited
+    driver.train()
+    params = {
+        name: value for event in recorder.events for name, value in event.details.get("params", {}).items()
+    }
+    assert (outline(recorder), params["found_batch_size"]) == ("( [ 1 2 3 ] [ 4 5 6 ] completed )", 1)
+    assert recorder.runs[0].epoch == 2
+
+
+def test_the_state_is_saved_where_sharded_weights_have_made_no_folder_yet(tmp_path):
+    driver = Transformers(None, Job(tmp_path, epochs=1, save="epoch"))
+    driver.native.save_model = lambda *args, **kwargs: None
+    TransformersAdapter(Hooks()).attach(driver.native)
+    driver.train()
+    assert (tmp_path / "checkpoint-3/trainhooks.pt").exists()

@@ -9,6 +9,7 @@ import weakref
 
 import pytest
 
+from tests.support.processes import run_python
 from trainhooks import ConfigError, Hooks
 from trainhooks.plugins.gc import GarbageCollector
 
@@ -189,3 +190,32 @@ def test_collect_can_be_hung_on_a_filtered_ignite_event(only_our_collections):
     )
     trainer.run(range(3))
     assert alive == [1, 0, 1]
+
+
+@pytest.mark.parametrize(("trigger", "alive"), [("iteration", [0, 0, 0]), ("epoch", [0, 1, 0])])
+def test_it_collects_on_an_evaluator_alone(trigger, alive):
+    class Cycle:
+        def __init__(self):
+            self.itself = self
+
+    garbage, found = weakref.WeakSet(), []
+    gc.disable()
+    try:
+        with Hooks([GarbageCollector(trigger)]).loop("validate") as loop, loop.evaluation() as evaluation:
+            for _ in evaluation.batches(range(2)):
+                found.append(len(garbage))
+                garbage.add(Cycle())
+        assert [*found, len(garbage)] == alive
+    finally:
+        gc.enable()
+
+
+@pytest.mark.slow
+def test_the_first_collection_is_not_followed_by_the_imports_for_its_log_line():
+    script = """
+import gc, logging, trainhooks
+logging.basicConfig(level=logging.INFO)
+with trainhooks.Hooks(["gc"], options={"gc": {"trigger": "iteration"}}).loop() as loop:
+    print([gc.get_count()[1:] for _ in loop.iterations(range(2))][-1])
+"""
+    assert run_python("-c", script).stdout == "(0, 0)\n"

@@ -132,12 +132,29 @@ def test_early_stop_names_the_metrics_that_did_appear(caplog):
     ]
 
 
-def test_nan_guard_sees_only_what_is_delivered_and_not_ignored():
+def test_nan_guard_leaves_out_what_it_is_told_to_ignore():
     hooks = Hooks([NanGuard(ignore=["grad_norm"])], log_every=2)
     with hooks.loop() as loop:
-        for loss in loop.iterations([math.nan, 1.0]):
+        for loss in loop.iterations([2.0, 1.0]):
             loop.log_metrics({"loss": loss, "grad_norm": math.inf})
-    assert hooks.stats()["nan-guard"].calls == 1
+    assert hooks.stats()["nan-guard"].calls == 2
+
+
+@pytest.mark.parametrize("framework", DRIVERS)
+def test_nan_guard_sees_a_loss_that_log_every_leaves_out(framework, tmp_path):
+    job = Job(tmp_path, values=(2.0, math.nan, 2.0), validate=None)
+    with pytest.raises(FloatingPointError, match="'loss' is nan at iteration 2"):
+        DRIVERS[framework](Hooks(["nan-guard"], log_every=10), job).train()
+    assert len(job.losses) <= 3
+
+
+def test_nan_guard_raises_before_a_checkpoint_that_follows_an_unlogged_nan():
+    hooks = Hooks(["nan-guard"], log_every=10)
+    with pytest.raises(FloatingPointError), hooks.loop() as loop:
+        for loss in loop.iterations([math.nan]):
+            loop.log_metrics({"loss": loss})
+            hooks.state_dict()
+            pytest.fail("it would have been saved")
 
 
 def test_the_budget_spans_a_processs_runs_and_is_not_saved(clock):

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from tests.support.frameworks import outline
 from tests.support.plugins import Act
-from trainhooks import Hooks, hookimpl
+from tests.support.processes import run_python
+from trainhooks import Hooks, hookimpl, replay
 from trainhooks.testing import Recorder
 
 
@@ -197,3 +198,64 @@ def test_a_checkpoints_path_is_never_masked(tmp_path, monkeypatch):
     with running() as (loop, recorder):
         loop.log_checkpoint(tmp_path)
     assert recorder.events[1].details["path"] == str(tmp_path)
+
+
+def test_an_evaluation_ends_after_an_error_and_the_users_error_arrives():
+    class Fails:
+        critical = True
+
+        @hookimpl
+        def on_eval_end(self):
+            raise OSError
+
+    recorder = Recorder(live=True)
+    with pytest.raises(MemoryError), Hooks([Fails(), recorder]).loop("test") as loop:
+        loop.evaluation("outer").__enter__()
+        with loop.evaluation("inner") as evaluation:
+            evaluation.report_batch("batch", "output")
+            raise MemoryError
+    assert [line[6:] for line in recorder.trace()[1:-1]] == [
+        "eval_start outer",
+        "eval_start inner",
+        "batch inner 1",
+        "eval_end inner",
+        "eval_end outer",
+    ]
+
+
+@pytest.mark.parametrize("hooks", [Hooks(), Hooks([Recorder()]), Hooks([Recorder()], log_every=5)])
+def test_a_budget_of_iterations_trains_as_many_batches_whoever_listens(hooks):
+    with hooks.loop() as loop:
+        for batch in loop.iterations(range(1, 100)):
+            loop.log_metrics({"loss": 1.0})
+            if loop.run.iteration >= 7:
+                assert batch == 7
+                break
+
+
+def test_another_thread_may_log_through_the_loop_but_no_stage_may_be_a_number():
+    with running() as (loop, recorder):
+        for _ in loop.iterations([0]):
+            thread = threading.Thread(target=loop.log_metrics, args=({"heat": 1},))
+            thread.start()
+            thread.join()
+            with pytest.raises(TypeError, match="stage must be a name"):
+                loop.log_metrics({"loss": 1}, 0, "batch")
+    assert recorder.trace()[2:4] == ["e1 i1 iteration_end", "e1 i1 metrics train summary heat=1"]
+
+
+@pytest.mark.slow
+def test_a_forked_child_neither_ends_nor_logs_into_its_parents_run(tmp_path):
+    script = """
+import os, sys
+from trainhooks import Hooks
+with Hooks(["journal"]).loop() as loop:
+    for batch in loop.iterations(range(3)):
+        if batch == 1 and not os.fork():
+            loop.run.log_metrics({"child": 1})
+            sys.exit()
+        batch == 1 and os.wait()
+"""
+    assert "forked process" in run_python("-c", script, cwd=tmp_path).stderr
+    replay(next(tmp_path.glob("journals/*.jsonl")), [recorder := Recorder()])
+    assert (outline(recorder), recorder.series("child", "system")) == ("( [ 1 2 3 ] completed )", [])

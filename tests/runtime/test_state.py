@@ -116,3 +116,36 @@ def test_loading_in_mid_run_is_reported(caplog):
     with hooks.loop():
         hooks.load_state_dict(hooks.state_dict())
     assert "load it before" in caplog.text
+
+
+def test_tensors_in_a_plugins_state_are_copied_and_survive_a_checkpoint():
+    saving, loading = Counter(), Counter()
+    saving.count = {"weights": torch.nn.Parameter(torch.tensor([1.0, 2.0], dtype=torch.bfloat16))}
+    state = Hooks([saving]).state_dict()
+    saving.count["weights"].data.zero_()
+    restored(state, loading)
+    assert (loading.count["weights"].tolist(), loading.count["weights"].dtype) == ([1, 2], torch.bfloat16)
+
+
+def last_run(hooks, kind="fit"):
+    with hooks.loop(kind) as loop:
+        if kind == "fit":
+            list(loop.iterations("a"))
+    return loop.run
+
+
+def test_a_fit_shares_its_job_with_its_tests_and_resumes():
+    hooks = Hooks(name="small")
+    fit, test = last_run(hooks), last_run(hooks, "test")
+    state = hooks.state_dict()
+    resume, again = last_run(restored(state)), last_run(hooks)
+    renamed = Hooks(name="large")
+    renamed.load_state_dict(state)
+    other = last_run(renamed)
+    assert [(run.job_id, run.parent_id, run.name) for run in (fit, test, resume, again, other)] == [
+        (fit.id, None, "small"),
+        (fit.id, fit.id, "small"),
+        (fit.id, fit.id, "small"),
+        (again.id, None, "small"),
+        (other.id, fit.id, "large"),
+    ]

@@ -155,6 +155,47 @@ def adapter_with(flaw):
     return train
 
 
+def acting_adapter(flaw):
+    def train(hooks, job):
+        torch = pytest.importorskip("torch")
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        with hooks.loop(model=model, optimizers=[optimizer]) as loop:
+            for _ in loop.epochs(job.epochs):
+                for batch in loop.iterations(job.batches):
+                    loss = job.step(batch)
+                    model(torch.ones(1)).backward()
+                    optimizer.step()
+                    model.bias.data += flaw == "updates by itself"
+                    loop.log_metrics({"loss": loss})
+                with loop.evaluation("val"):
+                    metrics = job.validate()
+                    if flaw != "metrics outside":
+                        loop.log_metrics(metrics, "val")
+                if flaw == "metrics outside":
+                    loop.log_metrics(metrics, "val")
+
+    return train
+
+
+@pytest.mark.parametrize(
+    ("flaw", "words"), [("updates by itself", "weights changed"), ("metrics outside", "got `e1 i3 eval_end")]
+)
+def test_an_adapter_that_reports_live_events_is_held_to_them(flaw, words):
+    with pytest.raises(AssertionError, match=words):
+        check_adapter(acting_adapter(flaw))
+
+
+def test_a_plugin_that_acts_is_given_a_model_and_must_work_on_every_rank():
+    class Clip:
+        @hookimpl
+        def on_gradients(self, run):
+            run.model.missing()
+
+    with pytest.raises(AssertionError, match=r"(?s)no attribute 'missing'.*all_ranks = True"):
+        check_plugin(Clip)
+
+
 def test_a_correct_adapter_passes():
     check_adapter(adapter_with(None))
 

@@ -1,0 +1,185 @@
+import copy
+
+import pytest
+import torch
+
+from trainhooks import ConfigError, Hooks, gradient_norm, hookimpl
+from trainhooks.testing import Recorder
+
+
+class Skip:
+    all_ranks = True
+
+    def __init__(self, step):
+        self.step, self.norms = step, []
+
+    @hookimpl
+    def on_gradients(self, run, optimizer, step):
+        self.norms.append(gradient_norm(optimizer))
+        if step == self.step:
+            run.skip_update()
+
+
+def updates(recorder):
+    return [f"{e.name[0]}{e.details['step']}@{e.iteration}" for e in recorder.events if "step" in e.details]
+
+
+def backward(model):
+    model.zero_grad()
+    loss = (model(torch.ones(2)) - 5).square().sum()
+    loss.backward()
+    return loss
+
+
+class Derived(torch.optim.AdamW):
+    def step(self, closure=None):
+        return super().step(closure)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.LBFGS, Derived])
+@pytest.mark.parametrize("by_keyword", [False, True])
+def test_a_skip_inside_a_closure_leaves_weights_and_state_and_the_schedule_goes_on(kind, by_keyword):
+    model, recorder, seen = torch.nn.Linear(2, 1), Recorder(live=True), []
+    torch.optim.AdamW(model.parameters())  # which makes the base's step run the hooks too
+    optimizer = kind(model.parameters(), lr=0.01)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    with Hooks([Skip(2), recorder], strict=True).loop(model=model, optimizers=[optimizer]) as loop:
+        for _ in loop.iterations(range(3)):
+            optimizer.step(closure=lambda: backward(model)) if by_keyword else optimizer.step(
+                lambda: backward(model)
+            )
+            schedule.step()
+            state = {k: v for k, v in optimizer.state[model.weight].items() if k != "func_evals"}
+            seen.append(copy.deepcopy((model.weight, state)))
+            assert model.weight.grad is not None
+    assert updates(recorder) == ["g1@1", "u1@1", "g2@2", "g3@3", "u3@3"]
+    torch.testing.assert_close(seen[0], seen[1], rtol=0, atol=0)
+    assert (not torch.equal(seen[1][0], seen[2][0]), schedule.get_last_lr()) == (True, [0.00125])
+
+
+def test_several_optimizers_share_a_step_and_a_leftover_update_belongs_to_the_last_batch():
+    model, recorder = torch.nn.Linear(2, 1), Recorder(live=True)
+    optimizers, hooks = (
+        [torch.optim.SGD([one], lr=0.1) for one in model.parameters()],
+        Hooks(["grad-norm", recorder]),
+    )
+    with hooks.loop(model=model, optimizers=optimizers) as loop:
+        for _ in loop.epochs(1):
+            for batch in loop.iterations([1, 2, 3]):
+                backward(model)
+                for optimizer in optimizers if batch == 2 else ():
+                    optimizer.step()
+            optimizers[0].step()
+    assert updates(recorder) == ["g1@2", "u1@2", "g1@2", "u1@2", "g2@3", "u2@3"]
+    assert [[at for at, _ in recorder.series(n, "system")] for n in ("grad_norm", "grad_norm_2")] == [
+        [2, 3],
+        [2],
+    ]
+    assert (hooks.state_dict()["step"], loop.run.step) == (2, 2)
+
+
+def test_a_failed_batchs_update_is_not_saved_and_unknown_steps_are_iterations():
+    model, hooks = torch.nn.Linear(2, 1), Hooks()
+    optimizer = torch.optim.SGD(model.parameters())
+    with pytest.raises(MemoryError), hooks.loop(optimizers=optimizer) as loop:
+        for batch in loop.iterations([1, 2]):
+            optimizer.step()
+            if batch == 2:
+                raise MemoryError
+    assert hooks.state_dict()["step"] == 1
+    with hooks.loop() as loop:
+        list(loop.iterations("abc"))
+    assert (loop.run.step, "step" in hooks.state_dict()) == (3, False)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_scalers_step_announces_unscaled_gradients_by_itself_and_is_put_back(fused):
+    model, skip, scaler = torch.nn.Linear(2, 1, bias=False), Skip(0), torch.amp.GradScaler("cpu")
+    optimizer, recorder = torch.optim.AdamW(model.parameters(), fused=fused), Recorder(live=True)
+    with Hooks([skip, recorder]).loop(model=model, optimizers=[optimizer], scaler=scaler) as loop:
+        for size in loop.iterations([3.0, 1e38, 3.0]):
+            optimizer.zero_grad()
+            scaler.scale(model(torch.tensor([size, 4.0])).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert (skip.norms, updates(recorder)) == ([5, float("inf"), 5], ["g1@1", "u1@1", "g2@2", "g3@3", "u3@3"])
+    assert "step" not in vars(scaler)
+
+
+def test_a_fused_optimizer_under_a_scaler_that_was_not_named_is_refused():
+    model, scaler = torch.nn.Linear(2, 1), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    with pytest.raises(ConfigError, match="scaler="), Hooks([Skip(0)]).loop(optimizers=[optimizer]) as loop:
+        for _ in loop.iterations([0]):
+            scaler.scale(model(torch.ones(2)).sum()).backward()
+            scaler.step(optimizer)
+
+
+@pytest.mark.slow
+def test_a_compiled_optimizer_step_is_heard_and_skipped():
+    model, recorder, weights = torch.nn.Linear(2, 1), Recorder(live=True), []
+    optimizer = torch.optim.AdamW(model.parameters())
+    step = torch.compile(optimizer.step, backend="eager")
+    with Hooks([Skip(2), recorder], strict=True).loop(model=model, optimizers=[optimizer]) as loop:
+        for _ in loop.iterations(range(3)):
+            backward(model)
+            step()
+            weights.append(model.weight.tolist())
+    assert (updates(recorder), weights[0] == weights[1] != weights[2]) == (
+        ["g1@1", "u1@1", "g2@2", "g3@3", "u3@3"],
+        True,
+    )
+
+
+def test_the_norm_takes_in_sparse_and_half_precision_gradients():
+    table, half = torch.nn.Embedding(3, 1, sparse=True), torch.nn.Parameter(torch.zeros(4, dtype=torch.half))
+    (table(torch.tensor([1, 1])).sum() * 30_000).backward()
+    half.grad = torch.full_like(half, 40_000)
+    assert gradient_norm(torch.optim.SGD([table.weight, half])) == pytest.approx(100_000)
+
+
+@pytest.mark.parametrize("name", ["grad-norm", "spike-guard", "ema"])
+def test_a_plugin_that_needs_the_model_says_how_to_name_it(name):
+    with pytest.raises(ConfigError, match=rf"{name} needs .*hooks.loop\(model=model, optimizers="):
+        Hooks([name]).loop().start()
+
+
+def test_other_slips_are_named(caplog):
+    class FirstRankOnly(Skip):
+        all_ranks = False
+
+    with pytest.raises(ConfigError, match="all_ranks = True"):
+        Hooks([FirstRankOnly(1)]).loop(rank=1, world_size=2)
+    with pytest.raises(ConfigError, match="torch optimizers"):
+        Hooks().loop(optimizers=["sgd"])
+    with Hooks([Skip(1)]).loop() as loop:
+        with pytest.raises(RuntimeError, match="only in on_gradients"):
+            loop.run.skip_update()
+        loop.run.request_checkpoint()
+        list(loop.iterations("ab"))
+    assert "will not fire without the optimizers" in caplog.text
+    assert "never asked loop.should_save()" in caplog.text
+
+
+def test_a_plugins_own_methods_may_have_the_names_of_later_hooks():
+    class Older(Recorder):
+        on_batch = 3
+
+        def on_update(self):
+            raise AssertionError
+
+        def on_eval_started(self):
+            raise AssertionError
+
+    model, older = torch.nn.Linear(2, 1), Older()
+    optimizer = torch.optim.SGD(model.parameters())
+    with Hooks([older], strict=True).loop(model=model, optimizers=[optimizer]) as loop:
+        for _ in loop.iterations([0]):
+            optimizer.step()
+    assert [event.name for event in older.events] == [
+        "run_start",
+        "epoch_start",
+        "iteration_end",
+        "epoch_end",
+        "run_end",
+    ]
