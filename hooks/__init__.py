@@ -18,12 +18,22 @@ from ._values.secrets import redact
 from .specs import hookimpl
 
 if TYPE_CHECKING:
+    from ._journal.history import History, read_history
     from ._journal.replay import replay
     from ._journal.writer import JournalWriter
+    from ._relay.past import Past, read_past
     from ._relay.relay import Relay
 else:
     # These need json, subprocess and more, which would double the time that `import trainhooks` takes.
-    _LAZY = {"JournalWriter": "._journal.writer", "Relay": "._relay.relay", "replay": "._journal.replay"}
+    _LAZY = {
+        "History": "._journal.history",
+        "read_history": "._journal.history",
+        "Past": "._relay.past",
+        "read_past": "._relay.past",
+        "JournalWriter": "._journal.writer",
+        "Relay": "._relay.relay",
+        "replay": "._journal.replay",
+    }
 
     def __getattr__(name):
         from importlib import import_module
@@ -36,11 +46,13 @@ else:
 __all__ = [
     "ConfigError",
     "Evaluation",
+    "History",
     "Hooks",
     "JournalError",
     "JournalWriter",
     "Loop",
     "OtherRankError",
+    "Past",
     "Place",
     "PluginStats",
     "Reading",
@@ -52,6 +64,8 @@ __all__ = [
     "get_logger",
     "gradient_norm",
     "hookimpl",
+    "read_history",
+    "read_past",
     "redact",
     "replay",
     "require_extra",

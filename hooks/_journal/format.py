@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, get_args
 from .._values.errors import describe
 from .._values.metrics import MAX_DEPTH, ReadOnly
 from .._values.secrets import redact
-from ..specs import EVENTS, Kind, Scope, Status
+from ..specs import EVENTS, ArtifactKind, Kind, Scope, Status
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_LINE_BYTES = 16 << 20
 _MAX_ERROR_CHARS = 10_000
 OPENING = b'{"event":"run_start",'
@@ -63,7 +63,7 @@ def decode(line: bytes) -> Record:
     event = record.get("event") if isinstance(record, dict) else None
     if event == "run_start" and type(version := record.get("version")) is int and version > FORMAT_VERSION:
         raise NewerVersion(
-            f"the journal has format version {version}, and this trainhooks reads version {FORMAT_VERSION}"
+            f"the journal has format version {version}, and this trainhooks reads up to {FORMAT_VERSION}"
         )
     if not isinstance(event, str) or event not in _FIELDS:
         raise ValueError("it is not an object whose 'event' names a known event")
@@ -145,6 +145,7 @@ class _Codec(NamedTuple):
 _CODECS = {
     "int": _Codec(_count),
     "str": _Codec(_text),
+    "ArtifactKind": _Codec(_checked(get_args(ArtifactKind).__contains__)),
     "Scope": _Codec(_checked(get_args(Scope).__contains__)),
     "Status": _Codec(_checked(get_args(Status).__contains__)),
     "Mapping[str, float]": _Codec(_metrics, lambda values: {n: encode_float(v) for n, v in values.items()}),
@@ -160,15 +161,31 @@ RUN_FIELDS = {
     "rank": _count,
     "world_size": _count,
     "resumed": _checked(lambda value: type(value) is bool),
+    "job_id": _optional(_text),
+    "parent_id": _optional(_text),
+    "name": _optional(_text),
 }
-_COMMON = {"time": _seconds, "iteration": _count, "epoch": _count, "stop_reason": _optional(_text)}
+_COMMON = {
+    "time": _seconds,
+    "iteration": _count,
+    "epoch": _count,
+    "step": _optional(_count),
+    "total_iterations": _optional(_count),
+    "stop_reason": _optional(_text),
+    "for": _optional(_text),
+}
+_process = _fields(host=_text, namespace=_optional(_text), pid=_count, born=_optional(_text))
 _FIELDS: dict[str, dict[str, _Read]] = {
     event.name: _COMMON
     | {name: _CODECS[kind].read for name, kind in event.arguments.items() if name != "run"}
     for event in EVENTS.values()
-    if not event.live and event.name != "artifact"
+    if not event.live
 }
-_FIELDS["run_start"] |= {"version": _checked(lambda value: type(value) is int and value >= 1), **RUN_FIELDS}
+_FIELDS["run_start"] |= {
+    "version": _checked(lambda value: type(value) is int and value >= 1),
+    **RUN_FIELDS,
+    "process": _optional(_process),
+}
 _FIELDS["run_end"] |= {
     "plugins": lambda value: {name: _stats(item) for name, item in _object(value or {}).items()},
     "lost": lambda value: _count(value or 0),

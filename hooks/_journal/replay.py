@@ -15,6 +15,7 @@ from .._runtime.run import Run
 from .._values.logging import get_logger
 from .format import RUN_FIELDS, Record
 from .reader import JournalReader
+from .scan import NO_LIMIT
 
 log = get_logger("trainhooks")
 
@@ -29,21 +30,33 @@ def replay(path: str | os.PathLike[str], plugins: Iterable[object]) -> dict[str,
 
 
 def feed(
-    path: str | os.PathLike[str], plugins: Mapping[str, object], advance: Callable[[int], None] | None = None
+    path: str | os.PathLike[str],
+    plugins: Mapping[str, object],
+    advance: Callable[[int], None] | None = None,
+    *,
+    until: int = NO_LIMIT,
+    identity: Mapping[str, Any] = {},
 ) -> dict[str, PluginStats]:
-    """`replay`, for active plugins. `advance` is told now and then how many bytes have been read."""
+    """`replay`, for active plugins. `advance` is told now and then how many bytes have been read.
+
+    The run is interrupted after iteration `until`, and `identity` replaces fields of its first line.
+    """
     dispatcher = Dispatcher(register(plugins))
     with JournalReader(path) as reader:
         start = reader.read()
         if start is None:
             log.warning("nothing to replay: the journal holds no whole event", path=reader.path)
             return dispatcher.stats()
-        playback = Playback(start)
+        playback = Playback({**start, **identity})
         end = playback.missing_end()
         try:
             dispatcher.start(playback.run)
             for record in reader:
+                if record["iteration"] > until:
+                    break
                 hook, arguments = playback.enter(record)
+                if hook is None:
+                    continue
                 if hook == "on_run_end":
                     end = arguments
                     continue
@@ -68,11 +81,17 @@ class Playback:
         self.run = Run(**{name: start[name] for name in RUN_FIELDS}, counters=self._counters)
         self.enter(start)
 
-    def enter(self, record: Record) -> tuple[str, tuple[Any, ...]]:
-        """The hook that a record stands for, and all of its arguments."""
+    def enter(self, record: Record) -> tuple[str | None, tuple[Any, ...]]:
+        """The hook that a record stands for, if it can be called, and all of its arguments."""
         run, counters = self.run, self._counters
         counters.iteration, counters.epoch = record["iteration"], record["epoch"]
         counters.time, run.stop_reason = record["time"], record["stop_reason"]
+        counters.step = record["step"]
+        if record["total_iterations"] is not None:
+            run.total_iterations = record["total_iterations"]
+        if record["event"] == "artifact" and not os.path.isfile(record["path"]):
+            log.warning("artifact left out: its file is gone", artifact=record["name"], path=record["path"])
+            return None, ()
         if error := record.get("error"):
             record = {**record, "error": _recorded_error(error["type"], error["text"])}
         hook = "on_" + record["event"]

@@ -7,6 +7,7 @@ import json
 import os
 import shlex
 import shutil
+import subprocess
 from collections.abc import Mapping
 from typing import Any
 
@@ -69,7 +70,7 @@ def resume_command(journal: str, plugin: str, options: Mapping[str, Any]) -> str
     for name, value in options.items():
         if name not in secrets:
             words += ["-o", f"{name}={_spell(value)}"]
-    return shlex.join(words)
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
 
 def _program() -> str:

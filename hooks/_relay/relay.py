@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from .._journal.file import lost_at_the_end
 from .._journal.writer import JournalWriter
 from .._loading.discovery import Installed
 from .._loading.options import check_options
@@ -126,7 +127,7 @@ class Relay(JournalWriter):
 
     @hookimpl
     def on_run_end(self, run: Run, status: Status, error: BaseException | None) -> None:
-        supervisor, self._supervisor, file = self._supervisor, None, self._file
+        supervisor, self._supervisor, file = self._supervisor, None, self._journal
         if supervisor is None or file is None:
             return
         try:
@@ -159,9 +160,13 @@ class Relay(JournalWriter):
         if not live and not supervisor.done:
             raise Undelivered("not every event was delivered")
 
+    def _audience(self) -> str:
+        return self._command_name()
+
     def _choose_job(self, run: Run) -> None:
         if run.kind == "fit" and not self._job_is_fixed:
-            if self._job_has_trained and not run.resumed:
+            is_renamed = run.parent_id is not None and run.job_id == run.id
+            if is_renamed or (self._job_has_trained and not run.resumed):
                 self._job = None
             self._job_has_trained = True
             if self._job is None and run.world_size > 1 and run.live:
@@ -182,6 +187,12 @@ def _undelivered(supervisor: Supervisor, lines: int) -> str:
     secrets = ", ".join(secret_options(supervisor.options))
     caveat = f" (it leaves out the secret {secrets}: set that in the environment)" if secrets else ""
     delivery, left = supervisor.delivery, max(lines - supervisor.lines, 1)
+    if lost := lost_at_the_end(supervisor.journal):
+        return (
+            f"{delivery.plugin}: {lost:,} events are not delivered, and not in the journal: its disk was "
+            f"full when the run ended. This command delivers all that the journal holds{caveat}:\n"
+            f"{delivery.command}"
+        )
     return (
         f"{delivery.plugin}: {left:,} of {lines:,} events are not delivered "
         f"({supervisor.failure or 'the deadline passed'}). They are on disk, and this command finishes the "

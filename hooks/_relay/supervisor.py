@@ -30,7 +30,7 @@ class Supervisor:
     def __init__(
         self, journal: str, delivery: Delivery, plugin: str, options: dict[str, Any], deadline: float
     ) -> None:
-        self.delivery, self.options = delivery, options
+        self.journal, self.delivery, self.options = journal, delivery, options
         self.lines, self.done = delivery.lines, False
         self.failure: str | None = None
         self._deadline = deadline
@@ -87,7 +87,8 @@ class Supervisor:
         with self._lock:
             self._killed = True
             if self._process.poll() is None:
-                with contextlib.suppress(ProcessLookupError):
+                # macOS answers with PermissionError for a group whose processes have all ended.
+                with contextlib.suppress(ProcessLookupError, PermissionError):
                     if sys.platform == "win32":
                         self._process.kill()
                     else:
@@ -101,7 +102,9 @@ class Supervisor:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={**os.environ, "PYTHONPATH": import_path},
-            start_new_session=True,  # Ctrl-C is for the training process, which then waits for this one
+            # Ctrl-C is for the training process, which then waits for this one.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
         self._tell(json.dumps(self._orders).encode() + (b"\nend\n" if self._writing_is_over else b"\n"))
         return self._process

@@ -6,12 +6,15 @@ import contextlib
 import json
 import logging
 import os
+import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from time import monotonic, sleep
 from typing import Any
 
+from .._journal.artifacts import PARTIAL
+from .._journal.file import lost_at_the_end
 from .._journal.format import Record
 from .._journal.reader import JournalReader
 from .._journal.replay import Playback
@@ -21,6 +24,7 @@ from .._runtime.dispatch import Dispatcher
 from .._values.errors import ConfigError, JournalError, describe
 from .._values.secrets import MASK, is_secret_name, redact
 from .delivery import Delivery
+from .past import journal_of
 
 # A flush comes after this many values or seconds. That bounds what is sent twice after a crash.
 FLUSH_VALUES = 1_000
@@ -36,7 +40,11 @@ class SupervisorLine(logging.Handler):
         super().__init__()
         self._reports = os.fdopen(os.dup(1), "wb", buffering=0)
         os.dup2(2, 1)  # what the plugin prints must not pass for a report
-        self.orders: dict[str, Any] = json.loads(sys.stdin.buffer.readline())
+        # On Windows, loading a library can hang for as long as a thread waits on the standard input.
+        self._commands = os.fdopen(os.dup(0), "rb")
+        with open(os.devnull, "rb") as nothing:
+            os.dup2(nothing.fileno(), 0)
+        self.orders: dict[str, Any] = json.loads(self._commands.readline())
         self._secrets = list(_secrets_in(self.orders["options"]))
         self.writing_is_over = threading.Event()
         self._gone = threading.Event()
@@ -55,7 +63,7 @@ class SupervisorLine(logging.Handler):
         self.tell("warning" if record.levelno >= logging.WARNING else "info", record.getMessage())
 
     def _listen(self) -> None:
-        for _ in sys.stdin.buffer:
+        for _ in self._commands:
             self.writing_is_over.set()
         self._gone.set()
 
@@ -85,38 +93,50 @@ class Worker:
         if start is None:
             raise JournalError(f"{self._reader.path} is empty")
         playback = Playback(start)
+        journal_of[playback.run] = self._reader.path
         self._send("on_run_start", playback.run)
         self._supervisor.tell("working")
-        self._reader.skip_to(self._delivery.lines)
+        for skipped in self._reader.skip_to(self._delivery.lines):
+            playback.run.total_iterations = skipped["total_iterations"] or playback.run.total_iterations
         if self._open_epoch:
             self._send("on_epoch_start", playback.run, self._open_epoch)
-        end = playback.missing_end()
+        end = None
         for record in self._follow():
+            if record["event"] == "artifact":
+                self._await_copy(record["path"])
             hook, arguments = playback.enter(record)
             if hook == "on_run_end":
                 end = arguments
                 break
-            self._send(hook, *arguments)
+            if hook and record["for"] in (None, self._delivery.plugin):
+                self._send(hook, *arguments)
             self._line = self._reader.line
             if hook in ("on_epoch_start", "on_epoch_end"):
                 self._open_epoch = record["epoch"] if hook == "on_epoch_start" else 0
             self._unflushed += len(record.get("metrics") or record.get("params") or ())
             self._flush_if_due()
         self._flush()
-        self._send("on_run_end", *end)
+        self._send("on_run_end", *(end or playback.missing_end()))
+        if end is None and (lost := lost_at_the_end(self._reader.path)):
+            self._record(done=False)
+            raise JournalError(f"the journal lacks {lost:,} events")
         self._line = self._reader.line
         self._record(done=True)
 
     def _follow(self) -> Iterator[Record]:
         while True:
             growing = not self._supervisor.writing_is_over.is_set()
-            if record := self._reader.read(growing=growing):
+            self._reader.reopen_if_replaced()
+            while record := self._reader.read(growing=growing):
                 yield record
-            elif growing:
-                self._flush_if_due()
-                self._supervisor.writing_is_over.wait(_POLL_SECONDS)
-            else:
+            if not growing:
                 return
+            self._flush_if_due()
+            self._supervisor.writing_is_over.wait(_POLL_SECONDS)
+
+    def _await_copy(self, path: str) -> None:
+        while os.path.exists(path + PARTIAL) and not self._supervisor.writing_is_over.wait(_POLL_SECONDS):
+            self._flush_if_due()
 
     def _send(self, hook: str, *arguments: Any) -> None:
         def call() -> None:
@@ -178,32 +198,42 @@ def _secrets_in(options: dict[str, Any]) -> Iterator[str]:
     for name, value in options.items():
         if isinstance(value, dict):
             yield from _secrets_in(value)
-        elif isinstance(value, str) and len(value) > 3 and is_secret_name(name):
-            yield value
+        elif is_secret_name(name):
+            items = value if isinstance(value, list) else [value]
+            yield from (item for item in items if isinstance(item, str) and len(item) > 3)
 
 
-def _claim(reader: JournalReader) -> None:
-    """Two helpers on one journal would deliver everything twice."""
+@contextlib.contextmanager
+def _claim(journal: str) -> Iterator[None]:
+    """Two helpers on one journal would deliver everything twice. The journal's own file is shared."""
+    lock = f"{journal}.lock"
     if sys.platform != "win32":
         import fcntl
 
         try:
-            fcntl.flock(reader, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # Held until this process ends.
+            fcntl.flock(os.open(lock, os.O_RDWR | os.O_CREAT, 0o666), fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise ConfigError("another helper is still delivering this journal: try again later") from None
         except OSError:  # a file system without locks
             pass
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            os.remove(lock)
 
 
 def main() -> None:
+    # A scheduler sends this to every process of a job. This one has the end to deliver, within its deadline.
+    signal.signal(signal.SIGTERM, lambda number, frame: None)
     supervisor = SupervisorLine()
     logger = logging.getLogger("trainhooks")
     logger.addHandler(supervisor)
     logger.setLevel(logging.INFO)
     logger.propagate = False
     try:
-        with JournalReader(supervisor.orders["journal"]) as reader:
-            _claim(reader)
+        with JournalReader(supervisor.orders["journal"]) as reader, _claim(reader.path):
             Worker(supervisor, reader).deliver()
     except Exception as error:
         supervisor.tell(

@@ -101,7 +101,7 @@ def test_plugins(command, third_party):
     assert ["claims this name" in plugin["error"] for plugin in listed if plugin["name"] == "gc"] == [
         True
     ] * 2
-    assert (found["comet"]["error"], len(found["comet"]["hooks"])) == (None, 8)
+    assert (found["comet"]["error"], len(found["comet"]["hooks"])) == (None, 9)
     text = command("plugins").stdout
     assert "url (required), every=2" in text
     assert 'pip install "trainhooks[big]"' in text

@@ -69,12 +69,14 @@ def test_a_version_1_journal_replays():
     assert (run.framework, run.world_size, run.native, run.time) == ("ignite", 2, None, 1798194595.5)
 
 
-def test_the_writer_still_writes_version_1():
+def test_the_writer_only_adds_to_version_1():
     journal = Journal()
     replay(VERSION_1, [journal])
     written, kept = (
         [json.loads(line) for line in path.read_bytes().splitlines()] for path in (journal.path, VERSION_1)
     )
+    added = {"version": 2, "job_id": kept[0]["id"], "parent_id": None, "name": None, "process": None}
+    kept = [{**record, "step": record["iteration"]} for record in [{**kept[0], **added}, *kept[1:]]]
     assert written == [*kept[:-1], {**kept[-1], "plugins": {}}]
 
 
@@ -232,7 +234,7 @@ def test_damage_is_reported_with_file_and_line_and_the_plugins_hear_an_end(line,
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (b'{"event":"run_start","version":2}\n', "version 2.*Upgrade"),
+        (b'{"event":"run_start","version":3}\n', "version 3.*Upgrade"),
         (b"loss,accuracy", "Is this a trainhooks journal"),
         (LINES[3], "not a run_start"),
         (LINES[0].replace(b"1acd", b"../"), "'id'"),

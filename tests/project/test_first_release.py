@@ -60,6 +60,9 @@ def test_every_line_of_its_public_surface_stands_or_has_gained_optional_argument
     current = STORED.with_name("public-surface.txt").read_text().splitlines()
 
     def stands(line):
+        name, is_version, number = line.partition(".version = ")
+        if is_version:  # a format's may rise
+            return any(f"{name}.version = {later}" in current for later in range(int(number), 100))
         added = (now.removeprefix(line[:-1])[:-1] for now in current if now.startswith(line[:-1]))
         return line in current or (
             line.endswith(")")

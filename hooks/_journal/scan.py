@@ -1,0 +1,176 @@
+"""Reads a journal's metrics in bulk, as columns, for those who want its numbers and not its events."""
+
+from __future__ import annotations
+
+import json
+import struct
+import time
+from array import array
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from .._values.errors import JournalError
+from .file import lost_at_the_end
+from .format import Record
+from .liveness import FRESH_SECONDS, is_alive
+from .reader import JournalReader
+
+NO_LIMIT = 2**63
+# Columns are handed over after this many bytes of the file, which bounds the memory.
+_CHUNK_BYTES = 16 << 20
+_WHOLE_FIELDS = 4  # of a row: the line's number, iteration, step and epoch
+
+SeriesKey = tuple[str, str, str]  # stage, name, scope
+
+
+class Rows(NamedTuple):
+    """Where and when each value of a column was logged. Metrics that come together share this."""
+
+    line: array[int]
+    iteration: array[int]
+    step: array[int]
+    epoch: array[int]
+    time: array[float]
+
+
+class Column(NamedTuple):
+    key: SeriesKey
+    rows: Rows
+    values: array[float]
+
+
+class Scan:
+    """Iterate it for a journal's columns, up to iteration `until`. Its attributes are whole afterwards."""
+
+    start: Record
+    latest: Record
+
+    def __init__(self, path: str, until: int = NO_LIMIT) -> None:
+        self.path, self._until = path, until
+        self.params: dict[str, Any] = {}
+        self.checkpoint: str | None = None
+        self.total_iterations: int | None = None
+        self.artifacts = 0
+        self.alive: bool | None = None
+        # For each stage, scope and set of names: how a row is packed, and the rows.
+        self._tables: dict[tuple[str, ...], tuple[Callable[..., bytes], bytearray]] = {}
+
+    @property
+    def end(self) -> Record | None:
+        return self.latest if self.latest["event"] == "run_end" else None
+
+    @property
+    def status(self) -> str:
+        if self.end:
+            return str(self.end["status"])
+        is_fresh = self.start["process"] and time.time() - self.latest["time"] < FRESH_SECONDS
+        is_going = is_fresh if self.alive is None else self.alive
+        return "running" if is_going and not self.lost else "interrupted"
+
+    @property
+    def lost(self) -> int:
+        return int(self.end["lost"]) if self.end else lost_at_the_end(self.path)
+
+    def __iter__(self) -> Iterator[Column]:
+        with JournalReader(self.path) as reader:
+            if (start := reader.read()) is None:
+                raise JournalError(f"{self.path} holds no whole event: its run ended before it began")
+            self.start = start
+            # Asked first: a run that ends while this reads was not killed.
+            self.alive = is_alive(start["process"])
+            self._take(start, 1)
+            while self._read_chunk(reader):
+                yield from self._columns()
+            yield from self._columns()
+
+    def _read_chunk(self, reader: JournalReader) -> bool:
+        """The two common lines are taken at a glance. Whatever is new or odd gets the reader's checks."""
+        loads, tables, until = _fastest_loads(), self._tables, self._until
+        room, number, glanced, goes_on = _CHUNK_BYTES, reader.line, None, False
+        for raw in reader.raw_lines():
+            number += 1
+            try:
+                record = loads(raw)
+                event, iteration = record["event"], record["iteration"]
+                is_taken = iteration <= until and "total_iterations" not in record
+                if is_taken and event == "metrics":
+                    metrics = record["metrics"]
+                    pack, table = tables[record["stage"], record["scope"], *metrics]
+                    step = record.get("step", iteration)
+                    table += pack(number, iteration, step, record["epoch"], record["time"], *metrics.values())
+                elif event != "iteration_end":
+                    is_taken = False
+            except (ValueError, TypeError, LookupError, AttributeError, RecursionError, struct.error):
+                is_taken = False
+            if is_taken:
+                glanced = raw, number
+            elif record := reader.check(raw, number):
+                if record["iteration"] > until:
+                    break
+                glanced = None
+                self._take(record, number)
+                if self.end:
+                    reader.read()  # refuses whatever follows
+                    break
+            if (room := room - len(raw)) < 0:
+                goes_on = True
+                break
+        if glanced:
+            self.latest = reader.check(*glanced) or self.latest
+        reader.line = number
+        return goes_on
+
+    def _take(self, record: Record, line: int) -> None:
+        self.latest, event, iteration = record, record["event"], record["iteration"]
+        self.total_iterations = record["total_iterations"] or self.total_iterations
+        if event == "metrics":
+            metrics = record["metrics"]
+            shape = record["stage"], record["scope"], *metrics
+            if shape not in self._tables:
+                self._tables[shape] = struct.Struct(f"={_WHOLE_FIELDS}q{1 + len(metrics)}d").pack, bytearray()
+            pack, table = self._tables[shape]
+            step = iteration if record["step"] is None else record["step"]
+            table += pack(line, iteration, step, record["epoch"], record["time"], *metrics.values())
+        elif event == "params":
+            self.params.update(record["params"])
+        elif event == "checkpoint":
+            self.checkpoint = record["path"]
+        elif event == "artifact":
+            self.artifacts += 1
+
+    def _columns(self) -> Iterator[Column]:
+        parts: dict[SeriesKey, list[Column]] = {}
+        for (stage, scope, *names), (_, table) in self._tables.items():
+            wholes, floats, width = array("q", table), array("d", table), _WHOLE_FIELDS + 1 + len(names)
+            line, iteration, step, epoch = (wholes[index::width] for index in range(_WHOLE_FIELDS))
+            rows = Rows(line, iteration, step, epoch, floats[_WHOLE_FIELDS::width])
+            for index, name in enumerate(names, _WHOLE_FIELDS + 1):
+                key = stage, name, scope
+                parts.setdefault(key, []).append(Column(key, rows, floats[index::width]))
+        self._tables.clear()
+        merged: dict[tuple[int, ...], tuple[list[int], Rows]] = {}
+        for key, columns in parts.items():
+            if len(columns) == 1:
+                yield columns[0]
+                continue
+            # This name came in different company, so its rows are put back in the order of the file.
+            if (company := tuple(id(column.rows) for column in columns)) not in merged:
+                lines = [line for column in columns for line in column.rows.line]
+                order = sorted(range(len(lines)), key=lines.__getitem__)
+                fields = zip(*(column.rows for column in columns), strict=True)
+                merged[company] = order, Rows(*(_gather(field, order) for field in fields))
+            order, rows = merged[company]
+            yield Column(key, rows, _gather(tuple(column.values for column in columns), order))
+
+
+def _gather(parts: tuple[array[Any], ...], order: list[int]) -> array[Any]:
+    joined = array(parts[0].typecode, b"".join(parts))
+    return array(joined.typecode, [joined[index] for index in order])
+
+
+def _fastest_loads() -> Callable[[bytes], Any]:
+    try:
+        import orjson
+    except ImportError:
+        return json.loads
+    return orjson.loads
