@@ -10,6 +10,7 @@ import click
 
 from trainhooks import ConfigError, JournalError, redact
 
+from ._compare import compare
 from ._plot import plot
 from ._plugins import plugins
 from ._replay import replay
@@ -30,8 +31,10 @@ class _App(click.Group):
 
 
 @click.group(
-    cls=_App, commands=[plugins, show, plot, replay], context_settings={"help_option_names": ["-h", "--help"]}
+    cls=_App,
+    commands=[plugins, show, compare, plot, replay],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="trainhooks", message="%(prog)s %(version)s")
 def app() -> None:
-    """List plugins, and read, plot and replay the journals of training runs."""
+    """List plugins, and read, compare, plot and replay the journals of training runs."""

@@ -5,28 +5,30 @@ from __future__ import annotations
 import math
 import os
 import warnings
-from fnmatch import fnmatchcase
+from array import array
+from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
 from trainhooks import require_extra
-from trainhooks._values.errors import suggest
+from trainhooks._journal.history import JobScan
+from trainhooks._journal.lineage import Job, Lineage
+from trainhooks._journal.scan import SeriesKey
 
-from ._summary import Series, SeriesKey, Summary, labels_for
-from ._terminal import journals_argument, printable, warn
+from ._curves import Curve, is_sparse, make_curve
+from ._summary import Point, labels_for
+from ._terminal import check_patterns, is_chosen, journals_argument, metric_option, printable, warn
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 MAX_PANELS = 24
-MAX_JOURNALS = 30
+MAX_JOBS = 30
 _FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 _LINES = ("-", "--", ":")
-# An axis cannot span more than a float can hold.
-_LARGEST = 1e150
 # Names are text, never formulas, whatever the user's matplotlibrc says.
 _STYLE = {
     "text.parse_math": False,
@@ -50,119 +52,145 @@ _STYLE = {
     show_default=True,
     help="The image to write: .png, .svg, .pdf or .jpg.",
 )
+@metric_option
 @click.option(
-    "-m",
-    "--metric",
-    "patterns",
-    multiple=True,
-    metavar="PATTERN",
-    help="Only these metrics, such as loss or 'val/*'. May be repeated.",
+    "--smooth",
+    "smoothing",
+    type=click.FloatRange(0, 1, max_open=True),
+    default=0.0,
+    metavar="WEIGHT",
+    help="Draw a moving average over the curves. WEIGHT is that of the past, such as 0.9.",
 )
-def plot(journals: list[Path], output: Path, patterns: tuple[str, ...]) -> None:
-    """Draw the curves of journals, one panel for each metric.
+def plot(journals: list[Path], output: Path, patterns: tuple[str, ...], smoothing: float) -> None:
+    """Draw one panel for each metric, with one curve for each job.
 
     JOURNALS are .jsonl files, or folders of them.
     """
     if output.suffix.lower() not in _FORMATS:
         raise click.BadParameter(f"the name must end in one of {', '.join(_FORMATS)}", param_hint="--output")
-    if len(journals) > MAX_JOURNALS:
-        raise click.UsageError(f"one image holds {MAX_JOURNALS} journals, not {len(journals)}: name fewer")
+    jobs = Lineage(journals).jobs()
+    if len(jobs) > MAX_JOBS:
+        raise click.UsageError(f"one image holds {MAX_JOBS} jobs, not {len(jobs)}: name fewer journals")
     require_extra("plot", "matplotlib")
     import matplotlib
 
-    summaries = [Summary(path) for path in journals]
-    panels = _choose(summaries, patterns)
+    traces, panels = read_traces(jobs, patterns, smoothing)
     output.parent.mkdir(parents=True, exist_ok=True)
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings(record=True) as caught:  # type: ignore[arg-type]
         warnings.simplefilter("always")
-        draw(summaries, panels).savefig(output, dpi=130)
+        draw(traces, panels).savefig(output, dpi=130)
     if any("missing from font" in str(warning.message) for warning in caught):
         warn("the font lacks some characters of the names: set font.family in matplotlibrc")
     click.echo(printable(f"Wrote {output}"))
 
 
-def _choose(summaries: list[Summary], patterns: tuple[str, ...]) -> dict[SeriesKey, str]:
-    keys = list(dict.fromkeys(key for summary in summaries for key in summary.series))
-    if not keys:
+class Trace(NamedTuple):
+    """What is drawn of one job."""
+
+    name: str
+    resumes: list[int]
+    curves: dict[SeriesKey, Curve]
+
+
+def read_traces(
+    jobs: list[Job], patterns: tuple[str, ...] = (), smoothing: float = 0.0
+) -> tuple[list[Trace], dict[SeriesKey, str]]:
+    """The jobs' traces, and the panels' titles. Only points that may get a panel are kept in memory."""
+    kept: dict[SeriesKey, bool] = {}
+    chosen: Counter[bool] = Counter()  # apart for system metrics, whose panels come last
+    curves = []
+    for job in jobs:
+        points: dict[SeriesKey, tuple[array[int], array[float]]] = {}
+        for key, rows, values in JobScan(job):
+            if key not in kept:
+                chosen[key[0] == "system"] += (matches := is_chosen(key, patterns))
+                kept[key] = matches and chosen[key[0] == "system"] <= MAX_PANELS
+            if kept[key]:
+                iterations, numbers = points.setdefault(key, (array("q"), array("d")))
+                iterations += rows.iteration
+                numbers += values
+        curves.append({key: make_curve(*pair, smoothing) for key, pair in points.items()})
+    if not kept:
         raise click.ClickException("there are no metrics in these journals")
-    keys.sort(key=lambda key: key[0] == "system")
-    labels = labels_for(keys)
-    for pattern in patterns:
-        if not any(_matches(key, pattern) for key in keys):
-            hint = suggest(pattern, list(labels.values())[:100])
-            raise click.BadParameter(
-                printable(f"no metric matches {pattern!r}. {hint}"), param_hint="--metric"
-            )
-    keys = [key for key in keys if not patterns or any(_matches(key, pattern) for pattern in patterns)]
-    if len(keys) > MAX_PANELS:
-        warn(f"drawing the first {MAX_PANELS} of {len(keys)} metrics: choose others with --metric")
-    return {key: labels[key] for key in keys[:MAX_PANELS]}
+    labels = labels_for(sorted(kept, key=lambda key: key[0] == "system"))
+    check_patterns(patterns, labels)
+    if chosen.total() > MAX_PANELS:
+        warn(f"drawing the first {MAX_PANELS} of {chosen.total()} metrics: choose others with --metric")
+    resumes = [[run.iteration for run, _ in job.line[1:] if run.is_fit] for job in jobs]
+    traces = [Trace(*parts) for parts in zip(_names(jobs), resumes, curves, strict=True)]
+    return traces, dict([(key, label) for key, label in labels.items() if kept[key]][:MAX_PANELS])
 
 
-def _matches(key: SeriesKey, pattern: str) -> bool:
-    return any(name == pattern or fnmatchcase(name, pattern) for name in (key[1], f"{key[0]}/{key[1]}"))
-
-
-def draw(summaries: list[Summary], panels: dict[SeriesKey, str]) -> Figure:
+def draw(traces: list[Trace], panels: dict[SeriesKey, str]) -> Figure:
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
     from matplotlib.ticker import MaxNLocator
 
+    # Past ten, colours repeat and dashes tell jobs apart. With few, dashes show a curve on an equal one.
+    looks: list[tuple[str, Any]] = [
+        (f"C{index % 10}", _LINES[index if len(traces) <= 3 else index // 10]) for index in range(len(traces))
+    ]
+    legend = [
+        (Line2D([], [], color=c, linestyle=s), trace.name)
+        for (c, s), trace in zip(looks, traces, strict=True)
+    ]
+    if any(trace.resumes for trace in traces):
+        legend.append((Line2D([], [], color="black", marker="^", linestyle=""), "resumed here"))
+    if any(curve.first_unfit is not None for t in traces for key, curve in t.curves.items() if key in panels):
+        legend.append(
+            (Line2D([], [], color="black", marker="x", linestyle=""), "first NaN, infinite or huge value")
+        )
+
     columns = min(math.ceil(math.sqrt(len(panels))) if len(panels) != 3 else 3, 4)
-    rows = math.ceil(len(panels) / columns)
-    legend_columns = max(columns - 1, 1)
-    legend_rows = math.ceil((len(summaries) + 1) / legend_columns)
-    figure = Figure(
-        figsize=(max(4.2 * columns, 6), 2.9 * rows + 0.2 * legend_rows + 0.2), layout="constrained"
-    )
-    # Neighbours differ in dashes too, so that one curve does not hide an equal one.
-    looks: list[tuple[str, Any]] = [(f"C{index % 10}", _LINES[index % 3]) for index in range(len(summaries))]
-    any_marked = False
+    rows, width = math.ceil(len(panels) / columns), max(4.2 * columns, 6)
+    legend_columns = max(int(width / (0.7 + 0.08 * max(len(name) for _, name in legend))), 1)
+    legend_rows = math.ceil(len(legend) / legend_columns)
+    figure = Figure(figsize=(width, 2.9 * rows + 0.2 * legend_rows + 0.2), layout="constrained")
     for position, (key, label) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, columns, position)
         axes.set_title(_short(label, 44), loc="left", fontweight="bold")
         axes.set_xlabel("iteration")
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
-        for summary, look in zip(summaries, looks, strict=True):
-            if key in summary.series:
-                any_marked |= _draw_series(axes, summary.series[key], *look)
-    handles = [Line2D([], [], color=color, linestyle=style) for color, style in looks]
-    names = _names([summary.path for summary in summaries])
-    if any_marked:
-        handles.append(Line2D([], [], color="black", marker="x", linestyle=""))
-        names.append("first NaN, infinite or huge value")
-    figure.legend(handles, names, loc="outside lower center", ncols=legend_columns, frameon=False)
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1, steps=[1, 2, 2.5, 5, 10]))
+        for trace, look in zip(traces, looks, strict=True):
+            if key in trace.curves:
+                _draw_curve(axes, trace.curves[key], trace.resumes, *look)
+    figure.legend(*zip(*legend, strict=True), loc="outside lower center", ncols=legend_columns, frameon=False)
     return figure
 
 
-def _draw_series(axes: Axes, series: Series, color: str, style: str) -> bool:
-    """Returns whether a value was marked instead of drawn."""
-    curve = series.curve()
-    drawn = [point for point in curve if abs(point.value) < _LARGEST]
-    is_sparse = len(drawn) <= 50
-    axes.plot(
-        [point.iteration for point in drawn],
-        [point.value for point in drawn],
-        color=color,
-        linestyle=style,
-        marker="o" if is_sparse else "",
-        markersize=3.5,
-        linewidth=1.4 if is_sparse else 0.8,
-        alpha=0.9,
-    )
-    unfit = [point.iteration for point in curve if abs(point.value) >= _LARGEST]
-    if series.first_non_finite is not None:
-        unfit.append(series.first_non_finite)
-    if unfit:
-        axes.plot([min(unfit)], [0.97], "x", color=color, transform=axes.get_xaxis_transform())
-    return bool(unfit)
+def _draw_curve(axes: Axes, curve: Curve, resumes: list[int], color: str, style: str) -> None:
+    def line(points: list[Point], **look: Any) -> None:
+        axes.plot(
+            [point.iteration for point in points], [point.value for point in points], color=color, **look
+        )
+
+    if curve.smoothed:
+        line(curve.points, linewidth=0.6, alpha=0.12, zorder=1.9)
+        line(curve.smoothed, linestyle=style, linewidth=1.3)
+    elif is_sparse(curve.points):
+        line(curve.points, linestyle=style, marker="o", markersize=3.5, linewidth=1.4, alpha=0.9)
+    else:
+        line(curve.points, linestyle=style, linewidth=0.8, alpha=0.9)
+    on_the_edge = axes.get_xaxis_transform()
+    if curve.first_unfit is not None:
+        axes.plot([curve.first_unfit], [0.97], "x", color=color, transform=on_the_edge)
+    if resumes and len(curve.points) > 1:
+        axes.plot(resumes, [0.02] * len(resumes), "^", color=color, transform=on_the_edge)
+        axes.vlines(resumes, 0, 1, color=color, linewidth=0.6, alpha=0.4, transform=on_the_edge)
 
 
-def _names(paths: list[Path]) -> list[str]:
-    """Each journal's path, less the folder that they all share."""
-    full = [os.path.abspath(path) for path in paths]
-    shared = os.path.commonpath([os.path.dirname(path) for path in full])
-    return [_short(os.path.relpath(path, shared).removesuffix(".jsonl"), 70) for path in full]
+def _names(jobs: list[Job]) -> list[str]:
+    """Each job's name or, without one, its first journal's path less the folder that they all share."""
+    paths = [os.path.abspath(job.line[0].entry.path) for job in jobs]
+    shared = os.path.commonpath([os.path.dirname(path) for path in paths])
+    names = [
+        _short(job.name or os.path.relpath(path, shared).removesuffix(".jsonl"), 70)
+        for job, path in zip(jobs, paths, strict=True)
+    ]
+    return [
+        name if names.count(name) == 1 else f"{name} ({printable(job.id[:8])})"
+        for name, job in zip(names, jobs, strict=True)
+    ]
 
 
 def _short(text: str, limit: int) -> str:

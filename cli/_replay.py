@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import json
@@ -15,7 +16,9 @@ from typing import Any
 import click
 
 from trainhooks import ConfigError, JournalError, Relay, redact
+from trainhooks._journal.lineage import Lineage
 from trainhooks._journal.replay import feed
+from trainhooks._journal.scan import NO_LIMIT, Scan
 from trainhooks._loading.options import check_options, data_types_of
 from trainhooks._loading.references import find_factory
 from trainhooks._relay.delivery import Delivery
@@ -44,7 +47,10 @@ from ._terminal import journals_argument, printable, warn
     help="An option for a plugin. VALUE is JSON, or else text. May be repeated.",
 )
 @click.option("--resume", is_flag=True, help="Deliver only what the journal's relay has left undelivered.")
-def replay(journals: list[Path], names: tuple[str, ...], settings: tuple[str, ...], resume: bool) -> None:
+@click.option("--surviving-line", "surviving", is_flag=True, help="Leave out what a resume has superseded.")
+def replay(
+    journals: list[Path], names: tuple[str, ...], settings: tuple[str, ...], resume: bool, surviving: bool
+) -> None:
     """Feed journals to plugins, which see what they would have seen live.
 
     JOURNALS are .jsonl files, or folders of them. They are replayed in order, to the same plugins.
@@ -55,25 +61,50 @@ def replay(journals: list[Path], names: tuple[str, ...], settings: tuple[str, ..
         raise click.UsageError(
             "--resume takes one journal and one plugin: `trainhooks show` prints the command"
         )
+    if resume and surviving:
+        raise click.UsageError("--resume finishes one journal as it is: leave out --surviving-line")
     if any(":" in name for name in names):
         sys.path.append(os.getcwd())
     failures = 0
+    parts = _surviving(journals) if surviving else [(path, NO_LIMIT, {}) for path in journals]
     with _showing_logs(), _Bars() as bars:
         plugins = {name: _build(name, texts, resume) for name, texts in _sort(settings, names).items()}
         for name, plugin in plugins.items():
             if isinstance(plugin, Relay):
                 plugin._on_progress = functools.partial(bars.show, f"delivering to {name}")
-        for path in journals:
+        for path, until, identity in parts:
             if resume:
                 plugins[names[0]]._resume(str(path))
                 continue
             _point_to_resume(str(path), names)
             advance = functools.partial(bars.show, path.name, total=path.stat().st_size)
-            failures += sum(stats.failures for stats in feed(path, plugins, advance).values())
+            stats = feed(path, plugins, advance, until=until, identity=identity)
+            failures += sum(one.failures for one in stats.values())
     if failures:
         raise click.ClickException(f"plugins failed {failures:,} time{'s' * (failures > 1)}")
-    count = len(journals)
+    if resume and (lost := _lost(journals[0])):
+        raise click.ClickException(
+            f"what the journal holds is delivered, but it lost {lost:,} events to a full disk"
+        )
+    count = len(parts)
     click.echo("Everything is delivered." if resume else f"Replayed {count} journal{'s' * (count > 1)}.")
+
+
+def _surviving(journals: list[Path]) -> list[tuple[Path, int, dict[str, Any]]]:
+    """Each journal on a job's line, how far it counts, and what makes its run a part of that job."""
+    lineage, parts = Lineage(journals), []
+    for job in lineage.jobs():
+        for run, until in job.line:
+            parent = lineage.parent_of(run)
+            identity = {"job_id": job.line[0].entry.id, "name": job.name, "parent_id": parent and parent.id}
+            parts.append((Path(run.path), until, identity))
+    return parts
+
+
+def _lost(journal: Path) -> int:
+    scan = Scan(str(journal))
+    collections.deque(scan, maxlen=0)
+    return scan.lost
 
 
 def _point_to_resume(journal: str, names: tuple[str, ...]) -> None:

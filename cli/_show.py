@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import json
 import os
-from datetime import UTC, datetime, timedelta
+import time
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import click
 
-from trainhooks._journal.format import encode_float, encode_param
+from trainhooks._journal.format import encode_param
+from trainhooks._journal.scan import Scan, SeriesKey
 from trainhooks._relay.delivery import Delivery
 
-from ._summary import Point, Series, Summary, labels_for
-from ._terminal import echo_table, journals_argument, printable
+from . import _audit
+from ._summary import Point, Series, labels_for, summarize
+from ._terminal import echo_table, journals_argument, printable, when
 
 
 @click.command()
@@ -25,80 +28,107 @@ def show(journals: list[Path], as_json: bool) -> None:
 
     JOURNALS are .jsonl files, or folders of them.
     """
-    if as_json:
-        click.echo(json.dumps([_facts(Summary(path)) for path in journals], indent=2))
-        return
+    auditor, listed = _audit.Auditor(journals), []
     for index, path in enumerate(journals):
-        summary = Summary(path)
-        click.echo("\n" * bool(index) + click.style(printable(str(path)), bold=True))
-        _echo(summary, _facts(summary))
+        scan = Scan(str(path))
+        series = summarize(scan, scan.path)
+        facts = {**_facts(scan), "audit": auditor.audit(scan)}
+        if as_json:
+            listed.append({**facts, "metrics": [one.as_json() for one in series.values()]})
+        else:
+            click.echo("\n" * bool(index) + click.style(printable(str(path)), bold=True))
+            _echo(facts, scan.params, series)
+    if as_json:
+        click.echo(json.dumps(listed, indent=2))
 
 
-def _facts(summary: Summary) -> dict[str, Any]:
-    start, latest, end = summary.start, summary.latest, summary.end or {}
-    journal = str(summary.path)
-    delivery = Delivery.load(journal) if os.path.exists(Delivery.path_for(journal)) else None
+def _facts(scan: Scan) -> dict[str, Any]:
+    start, latest, end, status = scan.start, scan.latest, scan.end or {}, scan.status
+    delivery = Delivery.load(scan.path) if os.path.exists(Delivery.path_for(scan.path)) else None
+    seconds, done = max(latest["time"] - start["time"], 0), latest["iteration"] - start["iteration"]
+    left = None
+    if status == "running" and scan.total_iterations and done > 0:
+        left = round(max(scan.total_iterations - latest["iteration"], 0) * seconds / done, 3)
     return {
-        "path": journal,
-        **{name: start[name] for name in ("id", "kind", "framework", "world_size", "resumed")},
-        "status": end.get("status", "interrupted"),
+        "path": scan.path,
+        **{name: start[name] for name in ("id", "kind", "framework", "world_size", "resumed", "name")},
+        "job_id": start["job_id"] or start["id"],
+        "parent_id": start["parent_id"],
+        "status": status,
         "ended": bool(end),
+        "host": start["process"] and start["process"]["host"],
+        "alive": None if end else scan.alive,
         "stop_reason": latest["stop_reason"],
         "error": end.get("error"),
-        "started": datetime.fromtimestamp(start["time"], UTC).isoformat(timespec="seconds"),
-        "seconds": round(max(latest["time"] - start["time"], 0), 3),
+        "started": when(start["time"]),
+        "seconds": round(seconds, 3),
+        "last_event_age": round(max(time.time() - latest["time"], 0), 3),
+        "seconds_left": left,
         "iteration": latest["iteration"],
         "epoch": latest["epoch"],
-        "checkpoint": summary.checkpoint,
-        "params": encode_param(summary.params),
-        "metrics": [_metric(series) for series in summary.series.values()],
+        "step": latest["iteration"] if latest["step"] is None else latest["step"],
+        "total_iterations": scan.total_iterations,
+        "checkpoint": scan.checkpoint,
+        "artifacts": scan.artifacts,
+        "params": encode_param(scan.params),
         "plugins": end.get("plugins", {}),
-        "lost": end.get("lost", 0),
+        "lost": scan.lost,
         "resume_command": delivery.command if delivery and not delivery.done else None,
     }
 
 
-def _metric(series: Series) -> dict[str, Any]:
-    lowest, highest = series.extremes()
-    points = {"last": series.last, "lowest": lowest, "highest": highest}
-    chosen = {**points, "best": points.get(series.best or "")}
-    return {
-        **{name: getattr(series, name) for name in ("stage", "name", "scope", "count", "non_finite")},
-        **{
-            name: point and {"value": encode_float(point.value), "iteration": point.iteration}
-            for name, point in chosen.items()
-        },
-    }
+def _status(facts: dict[str, Any]) -> str:
+    status: str = facts["status"]
+    if facts["ended"] or (facts["alive"] and not facts["lost"]):
+        return status
+    if facts["lost"]:
+        return f"{status} (the run ended on a full disk, so its end is not recorded)"
+    if facts["alive"] is False:
+        return f"{status} (killed: its process is gone, and no end is recorded)"
+    if facts["host"] is None:
+        return f"{status} (no end is recorded: killed, or still running)"
+    guess = "going by its last event" if status == "running" else "killed, or silent for long"
+    return f"{status} ({guess}; its process on {facts['host']} cannot be seen from here)"
 
 
-def _echo(summary: Summary, facts: dict[str, Any]) -> None:
-    error = facts["error"]
+def _duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(min(seconds, 1e12))))
+
+
+def _echo(facts: dict[str, Any], params: dict[str, Any], series: dict[SeriesKey, Series]) -> None:
+    error, total, left = facts["error"], facts["total_iterations"], facts["seconds_left"]
+    of_total = f" of {total:,}" if total else ""
     traits = [facts["kind"], facts["framework"], f"{facts['world_size']} ranks" * (facts["world_size"] > 1)]
     rows = {
-        "status": facts["status"]
-        + ("" if facts["ended"] else " (no end is recorded: killed, or still running)"),
+        "name": facts["name"],
+        "status": _status(facts),
         "reason": facts["stop_reason"],
         "error": error and f"{error['type']}: {error['text']}".removesuffix(": "),
         "run": f"{facts['id']} ({', '.join(filter(None, [*traits, 'resumed' * facts['resumed']]))})",
+        "job": facts["job_id"] != facts["id"] and facts["job_id"],
+        "parent": facts["parent_id"],
+        "audit": facts["audit"] and _audit.describe(facts["audit"]),
         "started": facts["started"],
-        "duration": str(timedelta(seconds=round(facts["seconds"]))),
-        "reached": f"iteration {facts['iteration']:,}, epoch {facts['epoch']:,}",
+        "duration": _duration(facts["seconds"]),
+        "last event": not facts["ended"] and f"{_duration(facts['last_event_age'])} ago",
+        "time left": left is not None and f"about {_duration(left)}",
+        "reached": f"iteration {facts['iteration']:,}{of_total}, epoch {facts['epoch']:,}",
         "checkpoint": facts["checkpoint"],
+        "artifacts": facts["artifacts"] and f"{facts['artifacts']:,}",
         "lost": facts["lost"] and f"{facts['lost']:,} events, while the disk was full",
-        "undelivered": facts["resume_command"],
+        "undelivered": not facts["alive"] and facts["resume_command"],
     }
     echo_table(row for row in rows.items() if row[1])
-    if summary.params:
+    if params:
         _heading("Params")
         echo_table(
             (name, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
-            for name, value in summary.params.items()
+            for name, value in params.items()
         )
-    if summary.series:
+    if series:
         _heading("Metrics", " (value @ iteration; * is the best)")
-        labels = labels_for(list(summary.series))
         header = ["name", "values", "last", "lowest", "highest"]
-        echo_table([header, *([labels[key], *_cells(series)] for key, series in summary.series.items())])
+        echo_table([header, *([label, *_cells(series[key])] for key, label in labels_for(series).items())])
     if facts["plugins"]:
         _heading("Plugins")
         table = [["name", "calls", "failures", "seconds", "last error"]]
@@ -116,7 +146,11 @@ def _cells(series: Series) -> list[str]:
     def cell(point: Point | None, is_best: bool = False) -> str:
         return f"{point.value:.6g} @ {point.iteration}{' *' * is_best}" if point else "-"
 
-    lowest, highest = series.extremes()
     count = f"{series.count:,}" + (f" ({series.non_finite:,} not finite)" if series.non_finite else "")
-    best = series.best
-    return [count, cell(series.last), cell(lowest, best == "lowest"), cell(highest, best == "highest")]
+    best = series.direction
+    return [
+        count,
+        cell(series.last),
+        cell(series.lowest, best == "lowest"),
+        cell(series.highest, best == "highest"),
+    ]

@@ -1,11 +1,17 @@
-"""What the commands share: their journal argument, and output in which a journal's text stays text."""
+"""What the commands share: their arguments, and output in which a journal's text stays text."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import click
+
+from trainhooks._journal.lineage import journals_in
+from trainhooks._journal.scan import SeriesKey
+from trainhooks._values.errors import suggest
 
 
 def printable(text: str) -> str:
@@ -27,10 +33,28 @@ def warn(message: str) -> None:
     click.echo(f"Warning: {printable(message)}", err=True)
 
 
+def when(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
+
+
+def is_chosen(key: SeriesKey, patterns: Sequence[str]) -> bool:
+    names = key[1], f"{key[0]}/{key[1]}"
+    return not patterns or any(name == one or fnmatchcase(name, one) for one in patterns for name in names)
+
+
+def check_patterns(patterns: Sequence[str], labels: dict[SeriesKey, str]) -> None:
+    for pattern in patterns:
+        if not any(is_chosen(key, [pattern]) for key in labels):
+            hint = suggest(pattern, list(labels.values())[:100])
+            raise click.BadParameter(
+                printable(f"no metric matches {pattern!r}. {hint}"), param_hint="--metric"
+            )
+
+
 def _expand(context: click.Context, parameter: click.Parameter, paths: tuple[Path, ...]) -> list[Path]:
     files = []
     for path in paths:
-        found = sorted(path.glob("*.jsonl")) if path.is_dir() else [path]
+        found = journals_in(path)
         if not found:
             hint = f"try {path / 'journals'}" if (path / "journals").is_dir() else "check the path"
             raise click.BadParameter(printable(f"there is no .jsonl file in {path}: {hint}"))
@@ -40,4 +64,12 @@ def _expand(context: click.Context, parameter: click.Parameter, paths: tuple[Pat
 
 journals_argument = click.argument(
     "journals", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path), callback=_expand
+)
+metric_option = click.option(
+    "-m",
+    "--metric",
+    "patterns",
+    multiple=True,
+    metavar="PATTERN",
+    help="Only these metrics, such as loss or 'val/*'. May be repeated.",
 )

@@ -44,17 +44,19 @@ class JournalWriter:
         self._journal: JournalFile | None = None
         self._file: JournalFile | None = None  # the same, if this is the writer that writes it
         self._templates: dict[tuple[str, ...], bytes] = {}
+        self._shares = False
+        self._audience = type(self).__name__  # who the lines of a subclass's own calls are for
         self._total: int | None = None
         self._check_at = 0.0
 
     @hookimpl
     def on_run_start(self, run: Run) -> None:
         # A subclass that hears events in its own way may write other lines.
-        is_plain = all(
+        self._shares = all(
             getattr(getattr(self, event.hook), "__func__", None) is getattr(JournalWriter, event.hook)
             for event in _MID_RUN
         )
-        shared = _shared.setdefault(run, []) if is_plain else []
+        shared = _shared.setdefault(run, []) if self._shares else []
         self._journal = next((f for f in shared if not f.closed and f.link(self._directory)), None)
         try:
             if self._journal is None:
@@ -81,7 +83,7 @@ class JournalWriter:
     def on_metrics(
         self, run: Run, metrics: Mapping[str, float], stage: str, scope: Scope, iteration: int, epoch: int
     ) -> None:
-        if type(metrics) is ReadOnly:
+        if type(metrics) is ReadOnly or not self._shares:
             if self._file is None:
                 return
             values = metrics.values()
@@ -145,16 +147,11 @@ class JournalWriter:
 
     def _note(self, event: str, run: Run, values: Mapping[str, Any], /, **arguments: Any) -> None:
         """What every plugin hears is `ReadOnly`. Anything else is a subclass's call, for its own helper."""
-        if type(values) is ReadOnly:
+        if type(values) is ReadOnly or not self._shares:
             self._write(event, run, **arguments)
         elif self._journal and not self._journal.closed:
-            audience = {"for": self._audience()} if len(self._journal.paths) > 1 else {}
-            self._journal.append(
-                _line(event, run, {**encode(event, arguments), **audience}), expendable=False
-            )
-
-    def _audience(self) -> str:
-        return type(self).__name__
+            fields = {**encode(event, arguments), "for": self._audience}
+            self._journal.append(_line(event, run, fields), expendable=False)
 
     def _write(self, event: str, run: Run, extra: Mapping[str, Any] = {}, **arguments: Any) -> None:
         if self._file is not None:

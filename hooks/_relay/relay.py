@@ -114,6 +114,7 @@ class Relay(JournalWriter):
         super().on_run_start(run)
         try:
             journal, name = str(self.path), self._command_name()
+            self._audience = name
             delivery = Delivery(name, resume_command(journal, name, options))
             delivery.save(journal)
             self._supervisor = Supervisor(journal, delivery, self._reference, options, self._deadline)
@@ -159,9 +160,6 @@ class Relay(JournalWriter):
                 log.warning(_undelivered(supervisor, lines))
         if not live and not supervisor.done:
             raise Undelivered("not every event was delivered")
-
-    def _audience(self) -> str:
-        return self._command_name()
 
     def _choose_job(self, run: Run) -> None:
         if run.kind == "fit" and not self._job_is_fixed:

@@ -5,16 +5,16 @@ import pytest
 
 from tests.support.tracking import VERSION_1, train
 from trainhooks import Hooks
-from trainhooks.cli._plot import draw
-from trainhooks.cli._summary import Series, Summary, labels_for
+from trainhooks._journal.lineage import Lineage
+from trainhooks.cli._curves import make_curve
+from trainhooks.cli._plot import draw, read_traces
 from trainhooks.plugins.journal import Journal
 
 
 @pytest.mark.slow
 def test_each_metric_has_a_panel_and_each_journal_a_curve(command):
     train(Hooks([journal := Journal()]), epochs=1, batches=2)
-    summaries = [Summary(journal.path), Summary(VERSION_1)]
-    figure = draw(summaries, labels_for(list(summaries[0].series)))
+    figure = draw(*read_traces([*Lineage([journal.path]).jobs(), *Lineage([VERSION_1]).jobs()], ("loss",)))
     curves = {
         axes.get_title("left"): [line.get_xydata().tolist() for line in axes.lines] for axes in figure.axes
     }
@@ -46,10 +46,10 @@ def test_names_stay_text_and_wild_values_are_marked(command):
 
 
 def test_a_long_curve_is_bounded_and_keeps_its_spikes():
-    series = Series("train", "loss", "batch")
-    for iteration in range(1, 50_001):
-        series.add(iteration, {12_345: 9.0, 40_001: -9.0}.get(iteration, math.sin(iteration)))
-    curve = series.curve()
+    iterations = range(1, 50_001)
+    curve = make_curve(
+        iterations, [{12_345: 9.0, 40_001: -9.0}.get(i, math.sin(i)) for i in iterations]
+    ).points
     assert len(curve) <= 2_001
     assert curve == sorted(curve)
     assert {(12_345, 9.0), (40_001, -9.0), (50_000, math.sin(50_000))} <= set(curve)

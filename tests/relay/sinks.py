@@ -5,7 +5,7 @@ import os
 import time
 from pathlib import Path
 
-from trainhooks import ConfigError, get_logger, hookimpl
+from trainhooks import ConfigError, get_logger, hookimpl, read_past
 from trainhooks.testing import Recorder
 
 
@@ -49,3 +49,25 @@ class Sink(Recorder):
     def on_run_end(self, run, status, error):
         super().on_run_end(run, status, error)
         self.flush()
+
+
+class Twin(Sink):
+    """A second plugin for one run."""
+
+
+class Historian:
+    """Appends to `path` what it learns of each run's past."""
+
+    def __init__(self, *, path: str) -> None:
+        self.path = path
+
+    @hookimpl
+    def on_run_start(self, run):
+        past = read_past(run)
+        points = [
+            [one["iteration"], *one["metrics"].values()]
+            for hook, one in past.events()
+            if hook == "on_metrics"
+        ]
+        with open(self.path, "a") as file:
+            print(json.dumps([past.rewound, past.forks, points]), file=file)

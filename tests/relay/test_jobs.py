@@ -1,0 +1,62 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.journal.jobs import evaluate, fit
+from tests.relay.sinks import Historian, Sink
+from tests.support.tracking import train, wait_until
+from trainhooks import Hooks, Relay
+from trainhooks.testing import Recorder
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_helper_learns_of_its_jobs_past():
+    def plugins():
+        return [Relay(Historian, {"path": "past"})]
+
+    _, first = fit(3, loss=lambda _: 1, plugins=plugins())
+    evaluate(first[1], 9, plugins())
+    behind, second = fit(3, checkpoint=first[2], loss=lambda _: 2, plugins=plugins())
+    fit(4, checkpoint=second[3], plugins=plugins())
+    assert [json.loads(line) for line in Path("past").read_text().splitlines()] == [
+        [False, [], []],
+        [False, [], [[1, 1]]],
+        [True, [behind.id], [[1, 1], [2, 1], [1, 9]]],
+        [False, [behind.id], [[1, 1], [2, 1], [1, 9], [3, 2]]],
+    ]
+
+
+def test_a_resume_under_another_name_starts_a_new_job():
+    relays = [Relay(Recorder) for _ in range(3)]
+    _, checkpoints = fit(1, plugins=relays[:1], name="a")
+    fit(2, checkpoint=checkpoints[1], plugins=relays[1:2], name="a")
+    fit(2, checkpoint=checkpoints[1], plugins=relays[2:], name="b")
+    assert relays[0].job == relays[1].job != relays[2].job
+
+
+class Other(Relay):
+    pass
+
+
+def test_relays_share_a_file_that_may_be_deleted_and_a_subclasss_own_params_reach_its_helper_alone():
+    live, first, second = (
+        Recorder(),
+        Relay(Sink, {"path": "a"}),
+        Other("tests.relay.sinks:Twin", {"path": "b"}),
+    )
+
+    def each(iteration):
+        if iteration == 2:
+            wait_until(lambda: all(os.path.exists(name) for name in "ab"))
+            first.on_params(live.runs[0], {"own": 1})
+            shutil.rmtree(".trainhooks")
+
+    train(Hooks([live, first, second]), each=each)
+    assert first.path.samefile(second.path)
+    heard = Path("a").read_text().splitlines()
+    heard.remove("e1 i2 params own=1")
+    assert heard == Path("b").read_text().splitlines() == live.trace()
