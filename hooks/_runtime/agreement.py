@@ -17,6 +17,7 @@ class _News(NamedTuple):
     stop_reason: str | None
     save: bool
     skip: bool
+    shared: dict[str, object]
 
 
 class Agreement:
@@ -74,12 +75,12 @@ class Agreement:
         self.due, failures, requests = False, self._failures, self._requests
         if self.shared:
             failure = None if failures.fatal is None else redact(describe(failures.fatal))
-            own = _News(
-                failure, self._run.stop_reason, requests.checkpoint_after is not None, bool(requests.skip)
-            )
+            shared, requests.untold = requests.untold, {}
+            save = requests.checkpoint_after is not None
+            own = _News(failure, self._run.stop_reason, save, bool(requests.skip), shared)
             if own.save:  # only then, since a signal may set it at any moment
                 requests.checkpoint_after = None
-            for rank, news in exchange(None if own == (None, None, False, False) else own).items():
+            for rank, news in exchange(None if own == (None, None, False, False, {}) else own).items():
                 self._hear(rank, news)
         failures.raise_fatal()
 
@@ -92,3 +93,5 @@ class Agreement:
             self._saving.checkpoint_after = self._counters.progress.iteration
         if news.skip:
             self._requests.skip = True
+        for topic, value in news.shared.items():
+            self._requests.heard.setdefault(topic, {})[rank] = value

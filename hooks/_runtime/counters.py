@@ -23,6 +23,9 @@ class Requests:
 
     skip: bool | None = None  # `None` outside `on_gradients`
     checkpoint_after: int | None = None  # the iteration at which one was requested
+    # By topic: the news to share at the next agreement, and each rank's latest.
+    untold: dict[str, object] = dataclasses.field(default_factory=dict)
+    heard: dict[str, dict[int, object]] = dataclasses.field(default_factory=dict)
 
 
 class Phase(enum.Enum):

@@ -147,6 +147,17 @@ class Run(LogsArtifacts):
         if (live := self._live()) and self.kind == "fit" and live.requests.checkpoint_after is None:
             live.requests.checkpoint_after = self._counters.progress.iteration
 
+    def share(self, topic: str, news: object = None) -> dict[int, Any]:
+        """Tell all ranks some small, plain data at their next agreement, in place of any that still waits.
+
+        Returns the latest news on the topic that has come from each rank. Without `news` it only asks.
+        """
+        if not (live := self._live()):
+            return {}
+        if news is not None:
+            live.requests.untold[topic] = news
+        return dict(live.requests.heard.get(topic, {}))
+
     def require(self, need: Need, *, plugin: str) -> None:
         """In `on_run_start`: raise a `ConfigError` that names the fix, unless the run has what is needed.
 
