@@ -11,7 +11,7 @@ from ._plugin import SourcePlugin
 if TYPE_CHECKING:
     from ._pieces import Piece, Source, naming_errors
     from ._ray import StreamDatasource as StreamDatasource
-    from ._stream import Stream, TorchStream
+    from ._stream import Stream, TorchStream, mix
     from ._tables import take_rows
 
 # StreamDatasource is public too, but listing it would make `import *` need Ray.
@@ -22,6 +22,7 @@ __all__ = [
     "Stream",
     "StreamOptions",
     "TorchStream",
+    "mix",
     "naming_errors",
     "take_rows",
 ]
@@ -33,6 +34,7 @@ _LAZY = {
     "Stream": "._stream",
     "StreamDatasource": "._ray",
     "TorchStream": "._stream",
+    "mix": "._stream",
     "naming_errors": "._pieces",
     "take_rows": "._tables",
 }

@@ -99,10 +99,14 @@ def chain_ahead(
             yield from active[0]
             active.popleft().close()
     finally:
-        for reader in active:
-            reader.cancel()
-        for reader in active:
-            reader.close()
+        _close(active)
+
+
+def _close(readers: Sequence[Background[Any]]) -> None:
+    for reader in readers:
+        reader.cancel()
+    for reader in readers:
+        reader.close()
 
 
 def map_threads(function: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
@@ -116,5 +120,4 @@ def map_threads(function: Callable[[T], R], items: Sequence[T], threads: int) ->
 @atexit.register
 def _close_all() -> None:
     # A thread that is inside Arrow when the interpreter shuts down aborts the process.
-    for reader in list(_running):
-        reader.close()
+    _close(list(_running))

@@ -8,31 +8,32 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from trainhooks import StateError
 
+from ._order import SourceRows
 from ._pace import Ledger
 from ._positions import PositionStore
-from ._state import Position, Signature
+from ._sharing import Sharing
+from ._state import Position
 from ._step import Step
 
 T = TypeVar("T")
 
 
 class Start(NamedTuple):
-    step: Step
+    step: Step[SourceRows]
+    sharing: Sharing
     position: Position
-    rank: int
-    ranks: int
 
 
 class StreamIterator(Generic[T]):
     def __init__(
         self,
         store: PositionStore,
-        signature: Signature,
+        ledger: Ledger,
         find_start: Callable[[], Start],
         read: Callable[[Start], Generator[tuple[T, Position], None, None]],
         on_end: Callable[[Start, bool], None],
     ) -> None:
-        self._store, self._ledger = store, Ledger(signature)
+        self._store, self._ledger = store, ledger
         self._find_start, self._read, self._on_end = find_start, read, on_end
         self._lock = threading.RLock()
         self._batches: Generator[tuple[T, Position], None, None] | None = None

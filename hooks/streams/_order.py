@@ -9,38 +9,47 @@ from __future__ import annotations
 
 import hashlib
 from bisect import bisect_right
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from trainhooks import ConfigError
+
 from ._background import chain_ahead, map_threads
 from ._options import StreamOptions
 from ._pieces import Piece, Source, Tables, partition, read_piece, total_bytes, total_rows
-from ._state import as_count, as_pairs, refusing_damage
-from ._step import Bookmark, Chunk
+from ._shares import share_out
+from ._state import LANES, Bookmark, Order, as_count, as_pairs, refusing_damage
+from ._step import Chunk, Chunks, Step, Tally
 from ._tables import concat, take_rows
 
-LANES = 16
 WINDOW_BYTES = 48 << 20
-WINDOW_ROWS = 1_024, 10_000, 131_072  # the least, the default for rows of unknown size, the most
+WINDOW_ROWS = 10_000, 131_072  # the most where the source does not tell its size, and where it does
+SHARED_LANES = 64  # for all virtual ranks together, since each lane holds a table
 AHEAD_BYTES = 32 << 20  # for each reading thread
 
 
 @dataclass(frozen=True)
 class SourceRows:
     source: Source
-    seed: int = 0
-    window: int | None = None  # None keeps the source's own order
+    options: StreamOptions = StreamOptions()  # noqa: RUF009 (it is frozen)
+    column: str | None = None  # the only one to give
+    shuffle: Order | None = None  # set once it is opened
+    hosted: int = 1  # the readers in this process, which divide the reading ahead among them
+    shares: Sequence[Sequence[Piece]] = ()  # of the virtual ranks, if it is shared out by pieces
+    share: int = 0
 
-    @classmethod
-    def of(cls, source: Source, options: StreamOptions) -> SourceRows:
-        window = (options.shuffle_window or _default_window(source)) if options.shuffle else None
-        return cls(source, options.seed, window)
+    endless = False
+
+    @property
+    def name(self) -> str:
+        return self.options.name or "default"
 
     @property
     def identity(self) -> str:
@@ -48,34 +57,109 @@ class SourceRows:
 
     @property
     def settings(self) -> dict[str, Any]:
-        shuffle = self.window is not None
-        return {"shuffle": shuffle, "seed": self.seed if shuffle else None, "shuffle_window": self.window}
+        options = self.options
+        return {
+            "shuffle": options.shuffle,
+            "seed": options.seed if options.shuffle else None,
+            "shuffle_window": options.shuffle_window,
+            "columns": options.columns and list(options.columns),
+        }
 
-    @property
+    @cached_property
     def rows(self) -> int | None:
         return total_rows(self.source.pieces)
 
-    def current(self, world_size: int) -> SourceRows:
-        return replace(self, source=self.source.current(world_size))
+    @property
+    def sources(self) -> list[SourceRows]:
+        return [self]
+
+    def over(self, sources: Iterator[SourceRows]) -> SourceRows:
+        return next(sources)
+
+    def tally(self, pass_index: int, row: int, bookmark: Bookmark, shares: int) -> list[Tally]:
+        return [Tally(row, pass_index + (min(row * shares / self.rows, 1) if self.rows else 0))]
+
+    def only(self, column: str) -> SourceRows:
+        only = replace(self, column=column)
+        if self.source.schema:
+            only._chosen(self.source.schema.empty_table())
+        return only
+
+    def order(self, among: int) -> Order | None:
+        """How to shuffle, if so many virtual ranks may have to share one process."""
+        if not self.options.shuffle:
+            return None
+        window = self.options.shuffle_window or max(self._default_window // min(among, SHARED_LANES), 1)
+        return Order(window, min(max(SHARED_LANES // among, 1), LANES))
+
+    def opened(self, order: Order | None, world_size: int, hosted: int = 1) -> SourceRows:
+        """The rows as they are for a pass that starts now."""
+        return replace(self, source=self.source.current(world_size), shuffle=order, hosted=hosted)
+
+    def in_share(self, share: int) -> SourceRows:
+        return replace(self, share=share)
 
     def read(
-        self, pass_index: int, start: int = 0, stop: int | None = None, bookmark: Bookmark | None = None
-    ) -> Generator[Chunk, None, None]:
+        self, pass_index: int, start: int = 0, bookmark: Bookmark = None, stop: int | None = None
+    ) -> Chunks:
         """Only the pieces that hold the rows are read, where that can be told."""
         mark = _Mark.of(bookmark) if bookmark else None
-        if self.window is None:
-            chunks = _in_sequence(self.source, start, stop, mark)
-        else:
-            windows = _in_windows(
-                self.source, _Shuffle(self.seed, pass_index, self.window), start, stop, mark
+        pieces, threads = self.source.pieces, max(self.source.threads // self.hosted, 1)
+        if count := len(self.shares):
+            # Each pass takes the next share, so that a small share is not seen more often than a large one.
+            pieces, pass_index = (
+                self.shares[(self.share + pass_index) % count],
+                pass_index * count + self.share,
             )
-            chunks = chain_ahead([windows], _size, threads=1, limit=1)
+        if self.shuffle is None:
+            chunks = _in_sequence(pieces, start, stop, mark, threads, AHEAD_BYTES // self.hosted)
+        else:
+            shuffle = _Shuffle(self.options.seed, pass_index, *self.shuffle)
+            windows = _in_windows(pieces, start, stop, mark, threads, shuffle)
+            chunks = chain_ahead([windows], lambda _: 1, threads=1, limit=1)
         with closing(chunks):
             for table, row, found in chunks:
                 first = max(start - row, 0)
                 last = table.num_rows if stop is None else min(stop - row, table.num_rows)
                 if first < last:
-                    yield Chunk(table.slice(first, last - first), row + first, found)
+                    yield Chunk(self._chosen(table).slice(first, last - first), row + first, found)
+
+    def _chosen(self, table: pa.Table) -> pa.Table:
+        if self.column is None:
+            return table
+        if self.column not in table.schema.names:
+            raise ConfigError(
+                f"Stream {self.name!r} has no column {self.column!r} to pack. Pass one of "
+                f"{table.schema.names} as column=."
+            )
+        return table.select([self.column])
+
+    @cached_property
+    def _default_window(self) -> int:
+        rows, nbytes, most = self.rows, total_bytes(self.source.pieces), WINDOW_ROWS[1]
+        if not rows or not nbytes:
+            (rows, nbytes), most = _sample_size(self.source.pieces), WINDOW_ROWS[0]
+        fitting = max(WINDOW_BYTES * rows // max(nbytes, 1), 1)
+        # A power of two, so that a slightly different size estimate does not change the order.
+        return most if fitting >= most else 1 << (fitting.bit_length() - 1)
+
+
+def each_share(
+    step: Step[SourceRows], wanted: Iterable[int], count: int
+) -> Iterator[tuple[int, Step[SourceRows]]]:
+    """The step over the pieces of each of these virtual ranks, of `count` in all."""
+    sources = [replace(source, shares=share_out(source.source.pieces, count)) for source in step.sources]
+    for index in wanted:
+        yield index, step.over(source.in_share(index) for source in sources)
+
+
+def _sample_size(pieces: Sequence[Piece]) -> tuple[int, int]:
+    """The rows and bytes of the first table."""
+    for piece in pieces:
+        with closing(read_piece(piece)) as tables:
+            for table in tables:
+                return table.num_rows, table.nbytes
+    return 1, 1
 
 
 class _Mark(NamedTuple):
@@ -99,6 +183,7 @@ class _Shuffle:
     seed: int
     pass_index: int
     window: int
+    lanes: int
 
     def random(self, *purpose: object) -> np.random.RandomState:
         # NumPy promises that RandomState, unlike its newer generators, gives the same numbers for good.
@@ -106,23 +191,9 @@ class _Shuffle:
         return np.random.RandomState(np.frombuffer(key, "<u4"))
 
 
-def _default_window(source: Source) -> int:
-    least, unknown, most = WINDOW_ROWS
-    rows, nbytes = total_rows(source.pieces), total_bytes(source.pieces)
-    if not rows or not nbytes:
-        return unknown
-    # A power of two, so that a slightly different size estimate does not change the order.
-    return 1 << (min(max(WINDOW_BYTES * rows // nbytes, least), most).bit_length() - 1)
-
-
-def _size(chunk: Chunk) -> int:
-    return int(chunk.table.get_total_buffer_size())
-
-
 def _in_sequence(
-    source: Source, start: int, stop: int | None, bookmark: _Mark | None
-) -> Generator[Chunk, None, None]:
-    pieces = source.pieces
+    pieces: Sequence[Piece], start: int, stop: int | None, bookmark: _Mark | None, threads: int, limit: int
+) -> Chunks:
     chosen: Iterator[tuple[int, Piece]]
     if total_rows(pieces) is None:
         first, row = (bookmark.lanes[0][0], bookmark.row) if bookmark else (0, 0)
@@ -132,9 +203,7 @@ def _in_sequence(
         last = len(pieces) if stop is None else _locate(pieces, stop - 1)[0] + 1
         row, chosen = start - within, _joined(pieces, first, last)
     readers = (_numbered(index, piece) for index, piece in chosen)
-    tables = chain_ahead(
-        readers, lambda item: item[1].get_total_buffer_size(), threads=source.threads, limit=AHEAD_BYTES
-    )
+    tables = chain_ahead(readers, lambda item: item[1].get_total_buffer_size(), threads=threads, limit=limit)
     marked, mark = None, _Mark(0, 0, ()).saved()
     with closing(tables):
         for index, table in tables:
@@ -197,7 +266,7 @@ class _Lane:
 def _lanes(pieces: Sequence[Piece], shuffle: _Shuffle) -> list[_Lane]:
     rows, weight = total_rows(pieces), max(sum(piece.weight for piece in pieces), 1)
     lanes = []
-    for number, run in enumerate(partition(pieces, LANES)):
+    for number, run in enumerate(partition(pieces, shuffle.lanes)):
         if rows:  # windows of equal size, since a small last one would hardly be shuffled
             quota = _divide_up(total_rows(run) or 0, _divide_up(rows, shuffle.window))
         else:
@@ -225,10 +294,15 @@ def _bookmark_at(lanes: list[_Lane], row: int) -> _Mark:
 
 
 def _in_windows(
-    source: Source, shuffle: _Shuffle, start: int, stop: int | None, bookmark: _Mark | None
-) -> Generator[Chunk, None, None]:
-    lanes = _lanes(source.pieces, shuffle)
-    if total_rows(source.pieces) is not None:
+    pieces: Sequence[Piece],
+    start: int,
+    stop: int | None,
+    bookmark: _Mark | None,
+    threads: int,
+    shuffle: _Shuffle,
+) -> Chunks:
+    lanes = _lanes(pieces, shuffle)
+    if total_rows(pieces):
         bookmark = _bookmark_at(lanes, start)
     row, window = (bookmark.row, bookmark.window) if bookmark else (0, 0)
     for lane, cursor in zip(lanes, bookmark.lanes if bookmark else (), strict=False):
@@ -236,7 +310,7 @@ def _in_windows(
     try:
         while stop is None or row < stop:
             mark = _Mark(row, window, tuple((lane.index, lane.taken) for lane in lanes)).saved()
-            tables = [table for share in map_threads(_Lane.take, lanes, source.threads) for table in share]
+            tables = [table for share in map_threads(_Lane.take, lanes, threads) for table in share]
             if not tables:
                 return
             rows = sum(table.num_rows for table in tables)

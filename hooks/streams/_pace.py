@@ -8,12 +8,14 @@ values of F settle both. Reads that fit no such line are judged by their lead, R
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ._state import Doubt, Position, Signature
 
 KEPT_POSITIONS = 65_536  # nobody takes from a validation's ledger; no prefetcher comes near this
 LONGEST_THREAD_LEAD = 256
+SETTLED_AFTER = 2  # steps of one batch each
 
 
 class Count(NamedTuple):
@@ -25,14 +27,17 @@ class Count(NamedTuple):
 class Pace:
     """Follows the reads from one iteration's end to the next."""
 
-    def __init__(self, expected: int | None = None) -> None:
-        self.expected = expected  # the pace of an earlier pass or run
+    def __init__(self) -> None:
+        self.expected: int | None = None  # the pace of an earlier pass or run
         self.steps = self._fetched = self._read = 0
         self._most = 0  # the highest pace that the first reads allow
         self._rate: float | None = None  # batches for each item since then; 0 once it has varied
         # For a prefetcher that works in bursts: its first lead, and what was left when it last read on.
         self._first_lead = self._refilled_at = 0
         self._paused = False
+        # For one that fills up slowly: the items of one batch each since then, or None after other reads.
+        self._level: int | None = 0
+        self.fills = False  # in this pass, or in an earlier pass or run
         # For a stream that only some steps draw on: the sizes of the draws, and R for each recent F.
         self._skipped = False
         self._draws: set[float] = set()
@@ -49,7 +54,9 @@ class Pace:
         if self._skipped:
             known = at_this_step is not None and len(self._draws) == 1
             return Count(at_this_step or 0) if known else Count(read, None, "unknown")
-        if self._rate is None:
+        if self.fills:
+            pace: int | None = 1
+        elif self._rate is None:
             pace = 1 if self._most <= 1 else self.expected
             if pace is None or (pace > max(self._most, 1) and not ended):
                 return Count(min(self.steps, read), None, "unconfirmed")
@@ -59,7 +66,7 @@ class Pace:
             pace = 1
         else:
             return Count(read, None, "unknown")
-        return Count(min(self.steps * pace, read), pace)
+        return Count(min(self.steps * (pace or 1), read), pace)
 
     def _note(self, items: int, batches: int, ended: bool) -> None:
         rate, lead = batches / items, self._read - self._fetched
@@ -74,6 +81,11 @@ class Pace:
             self._paused |= rate < 1
             if rate > 1:
                 self._refilled_at = lead
+            if self._level is not None and rate == 1:
+                self._level += items
+                self.fills |= self._level >= SETTLED_AFTER and lead > self._first_lead
+            elif self._level or rate < 1:
+                self._level, self.fills = None, False
         self._skipped |= lead + batches < items and not ended
         if batches and len(self._draws) < 2:
             self._draws.add(max(rate, 1))
@@ -82,8 +94,8 @@ class Pace:
 class Ledger:
     """The position after each batch that one iterator has handed out. It outlives the iterator."""
 
-    def __init__(self, signature: Signature) -> None:
-        self.signature = signature
+    def __init__(self, signature: Signature, metrics: Callable[[Position], dict[str, float]] | None) -> None:
+        self.signature, self.metrics = signature, metrics
         self.open = True
         self.read_between_epochs = False
         self.pace, self.count = Pace(), Count()

@@ -29,7 +29,7 @@ class SourcePlugin:
         from ._order import SourceRows
         from ._stream import Stream
 
-        return Stream(SourceRows.of(source, options), options, self._positions)
+        return Stream(SourceRows(source, options), options, self._positions)
 
     # These go first so that a plugin which saves or reads a stream in the same event sees it counted.
     @hookimpl(tryfirst=True)

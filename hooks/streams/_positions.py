@@ -8,8 +8,9 @@ from typing import Any
 
 from trainhooks import Reading, Run, StateError, find_place, get_logger
 
+from . import _reports
 from ._pace import Ledger
-from ._state import Position, Progress, Signature
+from ._state import Position, Progress, Signature, refusal
 
 log = get_logger(__name__)
 
@@ -98,9 +99,22 @@ class PositionStore:
             self._watch(read if ahead is not None else [], first, ahead)
         for name, ledger in self._feeding.items():
             self._advance(name, ledger, self._epoch, ahead)
+        if self._run is not None and (turn := self._run.iteration % _reports.EVERY) < 2:
+            # The metrics come an iteration later, when the other ranks have been heard.
+            self._report(self._run, ranks=turn == 0, trackers=turn == 1)
 
     def end_epoch(self) -> None:
         self._epoch = None
+        if self._run is not None:
+            self._report(self._run, ranks=True, trackers=True)
+
+    def _report(self, run: Run, *, ranks: bool, trackers: bool) -> None:
+        for name, ledger in self._feeding.items():
+            if ledger.metrics and self._trained(ledger.signature):
+                if ranks:
+                    _reports.tell_ranks(run, self._progress[name])
+                if trackers:
+                    run.log_metrics(ledger.metrics(_reports.with_news(run, self._progress[name]).position))
 
     def end_run(self) -> None:
         if self._run is not None and self._run.kind == "fit":
@@ -117,10 +131,12 @@ class PositionStore:
         if name in self._guessed and doubt != "unconfirmed":
             self._guessed.discard(name)
             if doubt or (pace or 1) > 1:
-                self._refusal = _refusal(name, "it assumed one batch a step, and steps take more")
+                self._refusal = refusal(name, "it assumed one batch a step, and steps take more")
         if position:
             doubt = "unknown" if self._refusal else doubt
-            self._progress[name] = Progress(ledger.signature, position, epoch, False, pace, doubt)
+            self._progress[name] = Progress(
+                ledger.signature, position, epoch, False, pace, doubt, ledger.pace.fills
+            )
             self._resuming.discard(name)
 
     def _current(self) -> dict[str, Progress]:
@@ -132,7 +148,8 @@ class PositionStore:
             else:  # a plain loop shows that it keeps its iterator by keeping it open
                 goes_on = reading.keeps_iterator or self._feeding[name].open
             progress[name] = progress[name]._replace(spans_epochs=goes_on)
-        return progress
+        run = self._run
+        return {name: _reports.with_news(run, one) for name, one in progress.items()} if run else progress
 
     # Which iterators feed training. Validation is read through in one go; training stays open.
 
@@ -180,7 +197,7 @@ class PositionStore:
             # An error in this event would be contained, so the next read raises it.
             self._refusal = self._mismatch(ledger.signature)
         elif name in self._guessed and name not in self._progress:
-            self._refusal = _refusal(name, "it was saved before the batches that a step takes were known")
+            self._refusal = refusal(name, "it was saved before the batches that a step takes were known")
         else:
             if self._run and self._run.resumed and name not in self._progress:
                 log.warning("no saved position for this stream; it starts from its beginning", stream=name)
@@ -189,7 +206,8 @@ class PositionStore:
     def _feed(self, ledger: Ledger) -> None:
         self._feeding[ledger.signature.name] = ledger
         if self._trained(ledger.signature):
-            ledger.pace.expected = self._progress[ledger.signature.name].pace
+            saved = self._progress[ledger.signature.name]
+            ledger.pace.expected, ledger.pace.fills = saved.pace, saved.fills
 
     # What streams ask and tell.
 
@@ -212,14 +230,18 @@ class PositionStore:
         if signature not in self._known:
             self._known.append(signature)
 
+    def unregister(self, signature: Signature) -> None:
+        """A stream has only served to make another, so a position is not waiting for it."""
+        self._known = [known for known in self._known if known != signature]
+
     def start_of(self, signature: Signature) -> Position | None:
         """Where an iterator opened now starts, or None for a stream that has not fed training."""
         if not self._trained(signature):
             return None
         saved = self._progress[signature.name]
         at = saved.position
-        if signature.name not in self._resuming:
-            goes_on = False
+        if at.shares or signature.name not in self._resuming:
+            goes_on = bool(at.shares)  # a stream without end has no next pass
         elif self._run is None or self._epoch is None:
             # Before an epoch starts, this can only be a guess, which the iterator corrects.
             goes_on = not at.finished and (self._run.kind == "fit" if self._run else self._loaded)
@@ -228,8 +250,8 @@ class PositionStore:
         else:
             goes_on = self._epoch == saved.epoch or saved.spans_epochs
         if goes_on and saved.doubt == "unknown" and self.training and signature.name not in self._feeding:
-            raise _refusal(signature.name, "steps took an uneven number of batches, so it is not known")
-        return at if goes_on else at.next_pass()
+            raise refusal(signature.name, "steps took an uneven number of batches, so it is not known")
+        return at if goes_on else Position(at.pass_index + 1, ranks=at.ranks, orders=at.orders)
 
     def note_read(self, ledger: Ledger) -> None:
         """Record a request for a batch, and refuse it if the saved position has proved to be wrong."""
@@ -240,7 +262,7 @@ class PositionStore:
         name = ledger.signature.name
         if self._refusal is not None:
             raise self._refusal
-        if name in self._resuming and self._progress[name].signature not in self._known:
+        if name in self._resuming and not any(one.name == name and self._trained(one) for one in self._known):
             raise self._mismatch(ledger.signature)
 
     def note_end(self, ledger: Ledger, start: Position) -> None:
@@ -253,15 +275,11 @@ class PositionStore:
 
     def _trained(self, signature: Signature) -> bool:
         saved = self._progress.get(signature.name)
-        return saved is not None and saved.signature == signature
+        if saved is None or saved.signature == signature:
+            return saved is not None
+        # With another batch size it is the same stream, unless the one that was saved is here as well.
+        return saved.signature not in self._known and not signature.differences(saved.signature)
 
     def _mismatch(self, signature: Signature) -> StateError:
         reasons = "; ".join(signature.differences(self._progress[signature.name].signature))
-        return _refusal(signature.name, reasons, "Read the same data with the same options")
-
-
-def _refusal(name: str, reason: str, fix: str = "Resume from another checkpoint") -> StateError:
-    return StateError(
-        f"The saved position of stream {name!r} cannot be used: {reason}. {fix}, or give this stream "
-        "another name= to start it from its beginning."
-    )
+        return refusal(signature.name, reasons, "Read the same data with the same options")

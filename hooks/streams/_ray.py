@@ -16,7 +16,6 @@ from ray.data.block import BlockMetadata
 from ._options import checked
 from ._order import SourceRows
 from ._pieces import Piece, Source, partition, total_bytes, total_rows
-from ._step import Step
 from ._tables import rebatch
 
 TASK_BYTES = 256 << 20  # about what is read again when a worker dies
@@ -55,7 +54,7 @@ class StreamDatasource(Datasource):  # type: ignore[misc]
 
     def _groups(self, count: int) -> list[list[Piece]]:
         pieces = list(self._step.source.pieces)
-        if self._step.window is None:
+        if self._step.shuffle is None:
             return partition(pieces, count) or [[]]
         # Dealt like cards, so that each task mixes rows from all over the source.
         return [pieces[first::count] for first in range(min(count, len(pieces)))] or [[]]
@@ -82,8 +81,7 @@ class _Read:
         return _Read, (replace(self.step, source=source), self.pass_index, self.batch_size)
 
 
-def to_ray(step: Step, batch_size: int) -> ray.data.Dataset:
-    assert isinstance(step, SourceRows)  # tasks are made of pieces
+def to_ray(step: SourceRows, batch_size: int) -> ray.data.Dataset:
     source = step.source
     datasource = StreamDatasource(source, batch_size)
     datasource._step = step

@@ -11,6 +11,8 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from ._tables import is_list
+
 
 @dataclass(frozen=True)
 class Converter:
@@ -27,20 +29,29 @@ class Converter:
         return result
 
 
+def pinned(batch: Any) -> Any:
+    """The batch in pinned memory, if this process uses CUDA. Otherwise pinning would start it on GPU 0."""
+    return _pin(batch) if torch.cuda.is_initialized() else batch
+
+
+def _pin(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.pin_memory() if value.device.type == "cpu" and not value.is_sparse else value
+    if type(value) is dict:
+        return {name: _pin(part) for name, part in value.items()}
+    return type(value)(map(_pin, value)) if type(value) in (list, tuple) else value
+
+
 def _column(name: str, column: pa.ChunkedArray) -> Any:
     if not _is_numeric(column.type):
         return column.to_pylist()
     return _tensors(name, column.chunk(0) if column.num_chunks == 1 else pa.concat_arrays(column.chunks))
 
 
-def _is_list(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
-
-
 def _is_numeric(kind: pa.DataType) -> bool:
     if isinstance(kind, pa.BaseExtensionType):
         return _is_numeric(kind.storage_type)
-    if _is_list(kind) or isinstance(kind, pa.DictionaryType):
+    if is_list(kind) or isinstance(kind, pa.DictionaryType):
         return _is_numeric(kind.value_type)
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
 
@@ -58,7 +69,7 @@ def _tensors(name: str, array: pa.Array) -> Any:
             f"Column {name!r} has missing values, which a tensor of {array.type} cannot hold. Fill them in, "
             "store the column as floats to get NaN, or leave it out with columns=."
         )
-    if not _is_list(array.type):
+    if not is_list(array.type):
         # A copy: Arrow's memory is read-only, and a view would keep a whole shuffle window alive.
         return torch.from_numpy(array.to_numpy(zero_copy_only=False, writable=True))
     values = _tensors(name, array.flatten())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import pickle
 import random
 from collections import deque
@@ -16,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from ._sharing import Batches
-from ._state import Position
+from ._state import Position, digest
 from ._tensors import Converter
 
 
@@ -51,7 +50,7 @@ def in_workers(
             positions.append(position)
             yield (
                 _pack(table),
-                int(_digest(_digest(seed, rank), position.pass_index, position.batches)[:15], 16),
+                int(digest(digest(seed, rank), position.pass_index, position.batches)[:15], 16),
             )
 
     # The DataLoader brings shared memory and notices dead workers. It starts them before it asks for
@@ -72,10 +71,6 @@ def in_workers(
     finally:
         # Private, but the public way, dropping the iterator, fails while a traceback refers to it.
         batches._shutdown_workers()
-
-
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
 def _pack(table: pa.Table) -> bytes:

@@ -124,7 +124,7 @@ def test_a_dataset_already_split_by_rank_is_refused(tmp_path):
     ("change", "reason"),
     [
         ({"seed": 1}, "seed was 0 and is now 1"),
-        ({"batch_size": 5}, "batch_size was 4"),
+        ({"shuffle_window": 5}, "shuffle_window was"),
         ({"shuffle": False}, "shuffle"),
     ],
 )

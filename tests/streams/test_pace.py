@@ -35,6 +35,12 @@ def in_bursts(batches, *sizes):
         yield from held
 
 
+def filling_slowly(batches, depth):
+    batches, held = iter(batches), []
+    while held := held + list(islice(batches, 2 if len(held) < depth else 1)):
+        yield held.pop(0)
+
+
 def on_a_thread(batches):
     waiting = queue.Queue(4)
     thread = threading.Thread(target=lambda: [waiting.put(one) for one in _then_none(batches)], daemon=True)
@@ -129,6 +135,19 @@ def test_an_uneven_pace_is_warned_of_at_the_save_and_refused_at_the_resume(train
     for state in states[2:-1]:
         with pytest.raises(StateError, match="uneven number"):
             train(wrap, state)
+
+
+@pytest.mark.parametrize("depth", [2, 5])
+def test_a_prefetcher_that_fills_slowly_resumes_exactly_once_it_has_settled(train, depth):
+    def wrap(a, b):
+        return filling_slowly(a, depth)
+
+    seen, states = train(wrap)
+    for done, state in enumerate(states[depth + 1 :], depth + 2):
+        rest, later = train(wrap, state)
+        assert rest == seen[done:], done
+        if done == depth + 2:  # nor is it mistaken while it fills up again
+            assert train(wrap, later[1])[0] == seen[done + 2 :]
 
 
 def test_steps_that_each_draw_on_one_of_two_streams(train):
