@@ -16,7 +16,10 @@ from trainhooks import ConfigError, Hooks
 from .._checks import check_hooks, check_same_hooks
 from .._subclass import mix_in, mix_out
 from ._link import Link
+from ._reading import ReadsStreams, let_trl_take_streams
 from ._training import STATE_FILE, Training, load_state
+
+let_trl_take_streams()
 
 
 class TransformersAdapter:
@@ -49,7 +52,7 @@ class TransformersAdapter:
             del trainer._trainhooks
 
 
-class _Reported:
+class _Reported(ReadsStreams):
     """Mixed into an attached trainer, for what no callback hears: exceptions and an epoch's true end."""
 
     _trainhooks: Link
@@ -76,7 +79,7 @@ class _Reported:
         """Private to transformers. `on_epoch_end` comes before the epoch's evaluation and checkpoint."""
         training = self._trainhooks.training
         if training.start_epoch(kwargs["epoch"]):
-            super()._run_epoch(*args, **kwargs)  # type: ignore[misc]
+            super()._run_epoch(*args, **kwargs)
         training.end_epoch()
         unsaved = not training.checkpoint.endswith(f"-{self.state.global_step}")
         if training.obey() and self._trainhooks.save_at_stop and unsaved:

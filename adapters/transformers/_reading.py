@@ -1,6 +1,15 @@
-"""How the Trainer reads its training data."""
+"""How the Trainer reads its data, and what it needs to read a stream."""
 
-from trainhooks import Reading
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from typing import Any
+
+from transformers import Trainer
+
+from trainhooks import Reading, streams
 
 
 class Window:
@@ -11,3 +20,74 @@ class Window:
     def reading(self) -> Reading:
         # Entering an epoch that has no batches left, it would take the data for empty.
         return Reading(ahead=lambda: self.untrained, keeps_iterator=True, reenters_epoch=False)
+
+
+def is_stream(data: object) -> bool:
+    # Asking for the class would load Arrow, which a job without streams may not have.
+    return "pyarrow" in sys.modules and "cloudpickle" in sys.modules and isinstance(data, streams.TorchStream)
+
+
+class ReadsStreams:
+    """A stream batches, shares out and resumes by itself, so the Trainer must do none of that for it."""
+
+    def get_resumed_dataloader(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_stream(dataloader):
+            return dataloader
+        return super().get_resumed_dataloader(dataloader, *args, **kwargs)  # type: ignore[misc]
+
+    def _run_epoch(self: Any, *args: Any, **kwargs: Any) -> None:
+        """Private to transformers. It ends a resumed epoch by its own count, which other batches upset."""
+        done = kwargs["epoch"] * kwargs["steps_in_epoch"] + kwargs["steps_trained_in_current_epoch"]
+        miscounted = done != self._trainhooks.training.loop.run.iteration
+        if miscounted and is_stream(kwargs["train_dataloader"]):
+            kwargs["steps_trained_in_current_epoch"] = 0
+        super()._run_epoch(*args, **kwargs)  # type: ignore[misc]
+
+    def _get_dataloader(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        """Private to transformers. Training, evaluation and prediction all get their loaders here."""
+        if is_stream(dataset):
+            return dataset
+        return super()._get_dataloader(dataset, *args, **kwargs)  # type: ignore[misc]
+
+
+def let_trl_take_streams() -> None:
+    """TRL's `SFTTrainer` refuses all but `datasets` objects in `__init__`, before an adapter can be attached.
+
+    So that method is wrapped, now or when TRL defines the class. It is unchanged for any other data.
+    """
+
+    def on_subclass(kind: Any, /, **kwargs: Any) -> None:
+        super(Trainer, kind).__init_subclass__(**kwargs)
+        _wrap_sft_trainer(kind)
+
+    Trainer.__init_subclass__ = classmethod(on_subclass)
+    _wrap_sft_trainer(Trainer)
+
+
+def _wrap_sft_trainer(kind: Any) -> None:
+    for subclass in kind.__subclasses__():
+        _wrap_sft_trainer(subclass)
+    if (kind.__module__, kind.__name__) != ("trl.trainer.sft_trainer", "SFTTrainer"):
+        return
+    original = kind.__init__
+
+    @functools.wraps(original)
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        call = inspect.signature(original).bind(self, *args, **kwargs)
+        given = {name: data for name, data in call.arguments.items() if _holds_stream(data)}
+        call.arguments.update({name: _tokenised_row() for name in given})
+        original(*call.args, **call.kwargs)
+        vars(self).update(given)
+
+    kind.__init__ = init
+
+
+def _holds_stream(data: object) -> bool:
+    return is_stream(data) or (type(data) is dict and bool(data) and all(map(is_stream, data.values())))
+
+
+def _tokenised_row() -> Any:
+    """What TRL may look at and prepare in place of a stream."""
+    from datasets import Dataset
+
+    return Dataset.from_dict({"input_ids": [[0, 0]], "labels": [[0, 0]]})
