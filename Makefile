@@ -23,6 +23,7 @@ demo: install
 
 # `make bench ARGS="dispatch gc_pause"`
 bench: install
+	$(RUN) python -m tests.support.gpt2
 	$(RUN) python -m benchmarks $(ARGS)
 
 lowest: $(TOX)
