@@ -4,6 +4,7 @@ The first release comes from git, and reads a journal that it wrote itself. A nu
 the journals' lengths.
 """
 
+import contextlib
 import logging
 import os
 import statistics
@@ -83,32 +84,33 @@ def reading(folder, divisor):
     harness.target(f"MB of `show` on 10,000 metrics, in {seconds:.1f} s", megabytes, at_most=200)
 
 
-def logging_call(plugins):
-    """The median µs that logging 10 scalars takes, between steps that keep the core busy."""
-    clock, calls = time.perf_counter, []
-    with Hooks(plugins).loop() as loop:
-        loop.start_epoch()
+def logging_calls(*plugin_lists):
+    """For each list, the median µs that logging 10 scalars takes after a step that keeps the core busy.
+
+    The lists take turns step by step, so that all meet the same noise, and that of the same helpers.
+    """
+    clock = time.perf_counter
+    with contextlib.ExitStack() as stack:
+        calls = {stack.enter_context(Hooks(plugins).loop()): [] for plugins in plugin_lists}
+        for loop in calls:
+            loop.start_epoch()
         for step in range(1, STEPS + 1):
-            until = clock() + STEP_SECONDS
-            while clock() < until:
-                pass
-            metrics = {f"metric_{index}": index + 1 / step for index in range(10)}
-            start = clock()
-            loop.log_metrics(metrics, scope="batch")
-            loop.end_iteration()
-            calls.append(clock() - start)
-    return statistics.median(calls) * 1e6
+            for loop, seconds in calls.items():
+                until = clock() + STEP_SECONDS
+                while clock() < until:
+                    pass
+                metrics = {f"metric_{index}": index + 1 / step for index in range(10)}
+                start = clock()
+                loop.log_metrics(metrics, scope="batch")
+                loop.end_iteration()
+                seconds.append(clock() - start)
+    return [statistics.median(seconds) * 1e6 for seconds in calls.values()]
 
 
 def writing():
     logging.getLogger("trainhooks").setLevel(logging.ERROR)
-    rounds = [
-        (
-            logging_call(["tensorboard"]),
-            logging_call(["tensorboard", "mlflow", Comet(save_dir="runs"), "journal"]),
-        )
-        for _ in range(ROUNDS)
-    ]
+    four = ["tensorboard", "mlflow", Comet(save_dir="runs"), "journal"]
+    rounds = [logging_calls(["tensorboard"], four) for _ in range(ROUNDS)]
     harness.table("Logging 10 scalars, µs", ["one tracker", "three and `journal`"], rounds)
     ratio = statistics.median(four / one for one, four in rounds)
     harness.target("three trackers and `journal`, to one", ratio, at_most=1.3)

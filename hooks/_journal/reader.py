@@ -21,7 +21,7 @@ class JournalReader:
         self.line = self.offset = 0
         self._started = self._ended = False
         try:
-            self._file = open(self.path, "rb")  # noqa: SIM115
+            self._file = open(self.path, "rb", buffering=1 << 17)  # noqa: SIM115
         except OSError as error:
             raise JournalError(
                 f"{self.path} cannot be read ({error.strerror}): give the path of a .jsonl journal"
