@@ -57,11 +57,15 @@ class Entry:
 
     @functools.cached_property
     def tracker_job(self) -> str | None:
-        """The job that a relay's resume command names."""
-        with contextlib.suppress(OSError), open(f"{self.path}.delivery", "rb") as file:
-            if found := re.search(rb"-o '?(?:job|experiment_key)=(?:\\\")?([\w.-]+)", file.read(1 << 20)):
-                return found[1].decode()
-        return None
+        return tracker_job_of(self.path)
+
+
+def tracker_job_of(journal: str | os.PathLike[str]) -> str | None:
+    """The job that a relay's resume command names."""
+    with contextlib.suppress(OSError), open(f"{journal}.delivery", "rb") as file:
+        if found := re.search(rb"-o '?(?:job|experiment_key)=(?:\\\")?([\w.-]+)", file.read(1 << 20)):
+            return found[1].decode()
+    return None
 
 
 def _add_to(outline: Outline, record: Record) -> None:

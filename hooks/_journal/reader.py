@@ -47,7 +47,7 @@ class JournalReader:
                 break
             record = self.check(raw, self.line + 1)
             self.offset += len(raw)
-            if record:
+            if record or not raw.endswith(b"\n"):  # the rest of a line in the writing is no line
                 return record
         return None
 

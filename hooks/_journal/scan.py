@@ -112,6 +112,8 @@ class Scan:
                 if self.end:
                     reader.read()  # refuses whatever follows
                     break
+            elif not raw.endswith(b"\n"):  # being written: its rest must not pass for a line
+                break
             if (room := room - len(raw)) < 0:
                 goes_on = True
                 break

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .._journal.lineage import Lineage, Segment, journals_in
+from .._journal.lineage import Lineage, Segment, journals_in, tracker_job_of
 from .._journal.reader import JournalReader
 from .._journal.replay import Playback
 from .._runtime.run import Run
@@ -22,7 +22,14 @@ def read_past(run: Run) -> Past:
     past = Past()
     if run not in journal_of or not (run.iteration or run.parent_id):
         return past
-    lineage = Lineage(journals_in(Path(journal_of[run]).parent), skip_damaged=True)
+    journal = journal_of[run]
+    beside = journals_in(Path(journal).parent)
+    with JournalReader(journal) as reader:
+        start = reader.read()
+    if start and start["process"] is None:  # a replay: the originals may lie here too, as another job's
+        job = tracker_job_of(journal)
+        beside = [other for other in beside if tracker_job_of(other) == job]
+    lineage = Lineage(beside, skip_damaged=True)
     if (own := lineage.runs.get(run.id)) is None:
         return past
     # Later runs do not count, so that a late or a repeated delivery gets the same answers.

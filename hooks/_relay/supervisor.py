@@ -39,7 +39,7 @@ class Supervisor:
         self._answered = threading.Event()
         self._lock = threading.Lock()
         # Sent through a pipe: a command line is public, and options may be secret.
-        self._orders = {
+        self._orders: dict[str, Any] = {
             "journal": journal,
             "delivery": dataclasses.asdict(delivery),
             "plugin": plugin,
@@ -82,6 +82,9 @@ class Supervisor:
                 progress(self.lines)
         finally:
             self.kill()
+            if not self.done and not os.path.exists(Delivery.path_for(self.journal)):
+                with contextlib.suppress(OSError):  # its folder was deleted, and the resume command needs it
+                    Delivery(**self._orders["delivery"]).save(self.journal)
 
     def kill(self) -> None:
         with self._lock:

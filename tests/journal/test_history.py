@@ -13,6 +13,7 @@ from tests.journal.jobs import evaluate, fit
 from tests.support.tracking import VERSION_1, recorded
 from trainhooks import Hooks, JournalError, read_history
 from trainhooks._journal import scan
+from trainhooks._journal.reader import JournalReader
 from trainhooks.plugins.journal import Journal
 
 actions = st.tuples(
@@ -122,6 +123,20 @@ def test_damage_among_the_common_lines_is_reported_with_its_line(old, new):
     Path("a.jsonl").write_bytes(VERSION_1.read_bytes().replace(old, new, 1))
     with pytest.raises(JournalError, match=r"a\.jsonl, line 6"):
         read_history(".")
+
+
+def test_a_line_that_is_finished_while_it_is_read_is_no_damage(monkeypatch):
+    data, check = VERSION_1.read_bytes(), JournalReader.check
+
+    def check_and_write_on(reader, raw, line):
+        if not raw.endswith(b"\n"):
+            Path("a.jsonl").write_bytes(data)
+        return check(reader, raw, line)
+
+    monkeypatch.setattr(JournalReader, "check", check_and_write_on)
+    for read in (lambda path: read_history(path)[0], recorded):
+        Path("a.jsonl").write_bytes(data[: data.index(b"0.5}")])
+        assert read("a.jsonl").series("loss") == [(1, 0.75)]
 
 
 def test_a_folder_without_journals_is_refused():

@@ -58,7 +58,7 @@ class Twin(Sink):
 class Historian:
     """Appends to `path` what it learns of each run's past."""
 
-    def __init__(self, *, path: str) -> None:
+    def __init__(self, *, path: str, job: str = "") -> None:
         self.path = path
 
     @hookimpl

@@ -7,8 +7,9 @@ import pytest
 
 from tests.journal.jobs import evaluate, fit
 from tests.relay.sinks import Historian, Sink
-from tests.support.tracking import train, wait_until
+from tests.support.tracking import printed_command, run_command, train, wait_until
 from trainhooks import Hooks, Relay
+from trainhooks.plugins.journal import Journal
 from trainhooks.testing import Recorder
 
 pytestmark = pytest.mark.slow
@@ -28,6 +29,27 @@ def test_a_helper_learns_of_its_jobs_past():
         [True, [behind.id], [[1, 1], [2, 1], [1, 9]]],
         [False, [behind.id], [[1, 1], [2, 1], [1, 9], [3, 2]]],
     ]
+
+
+def test_a_replay_of_the_surviving_line_is_not_rewound_by_the_originals_beside_it():
+    _, checkpoints = fit(3, plugins=[Journal(".trainhooks")])
+    fit(3, checkpoint=checkpoints[1], plugins=[Journal(".trainhooks")])
+    run_command("trainhooks replay .trainhooks --surviving-line -p tests.relay.test_jobs:Again -o job=new")
+    assert json.loads(Path("past").read_text().splitlines()[-1]) == [False, [], [[1, 1]]]
+
+
+class Again(Relay):
+    def __init__(self, job):
+        super().__init__(Historian, {"path": "past", "job": job})
+
+
+def test_the_printed_command_works_after_the_folder_was_deleted(caplog):
+    Path("sink.fail").touch()
+    relay = Relay(Sink, {"path": "sink"}, deadline=0, start_timeout=60)
+    train(Hooks([relay]), each=lambda iteration: iteration == 2 and shutil.rmtree(".trainhooks"))
+    os.remove("sink.fail")
+    run_command(printed_command(caplog))
+    assert Path("sink").read_text().count("batch loss") == 6
 
 
 def test_a_resume_under_another_name_starts_a_new_job():
