@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping
 
-from trainhooks import Run, get_logger, hookimpl
+from trainhooks import ConfigError, Run, get_logger, hookimpl
 
 __all__ = ["Log"]
 
@@ -13,9 +13,18 @@ log = get_logger(__name__)
 
 
 class Log:
-    """Logs the start, each epoch and the end at INFO, with the latest value of each metric in it."""
+    """Logs the start, each epoch and the end at INFO, with the latest value of each metric in it.
 
-    def __init__(self) -> None:
+    Args:
+        every: Also log a line at every Nth iteration.
+    """
+
+    def __init__(self, every: int | None = None) -> None:
+        if every is not None and (type(every) is not int or every < 1):
+            raise ConfigError(f"log's 'every' must be a whole number of 1 or more, not {every!r}")
+        self._every = every
+        if every is None:
+            self._at_iteration_end = None  # type: ignore[assignment]
         self._latest: dict[str, float] = {}
         self._of_epoch: dict[str, float] = {}
         self._run_began = self._epoch_began = 0.0
@@ -35,6 +44,12 @@ class Log:
         for name, value in metrics.items():
             key = f"{stage}/{name}"
             self._latest[key] = self._of_epoch[key] = value
+
+    @hookimpl(specname="on_iteration_end")
+    def _at_iteration_end(self, run: Run, iteration: int, epoch: int) -> None:
+        if self._every and not iteration % self._every:
+            planned = {} if run.total_iterations is None else {"of": run.total_iterations}
+            log.info("training", epoch=epoch, iteration=iteration, **planned, metrics=self._of_epoch)
 
     @hookimpl
     def on_epoch_end(self, epoch: int, iteration: int) -> None:

@@ -10,9 +10,10 @@ from ignite.engine import Engine
 
 from trainhooks import ConfigError, Hooks
 
-from .._checks import check_hooks, check_same_hooks
+from .._checks import check_hooks, check_same_hooks, require_parts
 from .._subclass import mix_in, mix_out
 from ._evaluation import evaluation
+from ._internals import PRIVATE_PARTS
 from ._link import Given, Link
 from ._monai import is_monai
 from ._training import Training, trainings
@@ -54,6 +55,7 @@ class IgniteAdapter:
         for candidate in engines:
             if not isinstance(candidate, Engine):
                 raise ConfigError(f"IgniteAdapter takes Ignite engines, not {type(candidate).__name__}")
+        require_parts(engine, PRIVATE_PARTS, "ignite")
         if len(set(map(id, engines))) < len(engines):
             raise ConfigError("one engine is given twice: each stage needs an evaluator of its own")
         if not (checkpoint is None or callable(checkpoint) or is_monai(checkpoint, "CheckpointSaver")):

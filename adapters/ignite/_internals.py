@@ -13,6 +13,8 @@ from typing import Any
 
 from ignite.handlers import Checkpoint
 
+PRIVATE_PARTS = ("_process_function", "_event_handlers", "_handle_exception", "_dataloader_iter")
+
 
 class _RecordingMetrics(dict[str, Any]):
     """Stands in for `state.metrics` during a run. Ignite never clears it, so only a write shows freshness."""

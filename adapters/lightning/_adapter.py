@@ -8,12 +8,13 @@ from typing import Any, NoReturn
 
 from trainhooks import ConfigError, Hooks
 
-from .._checks import check_hooks, check_same_hooks
+from .._checks import check_hooks
 from .._subclass import combine
-from ._callback import Listening
+from ._callback import Listening, listener_of
+from ._internals import check_private_parts
 from ._run import Settings, running
 
-_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
 
 class LightningAdapter:
@@ -38,19 +39,7 @@ class LightningAdapter:
             checkpoint: Where to save when a plugin requests it. By default `last-requested.ckpt`, beside the
                 other checkpoints.
         """
-        trainer_modules = {cls.__module__ for cls in type(trainer).__mro__}
-        package = next((name for name in _PACKAGES if f"{name}.trainer.trainer" in trainer_modules), None)
-        if package is None:
-            raise ConfigError(f"LightningAdapter takes a Lightning Trainer, not {type(trainer).__name__}")
-        for callback in trainer.callbacks:
-            if isinstance(callback, Listening):
-                check_same_hooks(callback.hooks, self.hooks)
-                callback.settings.save_at_stop = save_at_stop or callback.settings.save_at_stop
-                callback.settings.checkpoint = checkpoint or callback.settings.checkpoint
-                return
-        callback_class = combine(Listening, importlib.import_module(package).Callback)
-        # First, so that plugins hear of a validation before any callback saves their state.
-        trainer.callbacks.insert(0, callback_class(Settings(self.hooks, save_at_stop, checkpoint)))
+        attach(trainer, Settings(self.hooks, save_at_stop, checkpoint))
 
     def gradients_ready(self, optimizer: Any = None) -> None:
         """Under manual optimization, call this before you clip by other means than `self.clip_gradients`."""
@@ -70,3 +59,17 @@ class LightningAdapter:
             for callback in trainer.callbacks
             if not (isinstance(callback, Listening) and callback.hooks is self.hooks)
         ]
+
+
+def attach(trainer: Any, settings: Settings) -> Listening:
+    trainer_modules = {cls.__module__ for cls in type(trainer).__mro__}
+    package = next((name for name in PACKAGES if f"{name}.trainer.trainer" in trainer_modules), None)
+    if package is None:
+        raise ConfigError(f"LightningAdapter takes a Lightning Trainer, not {type(trainer).__name__}")
+    check_private_parts(trainer)
+    if listener := listener_of(trainer):
+        listener.settings.join(settings)
+        return listener
+    callback: Listening = combine(Listening, importlib.import_module(package).Callback)(settings)
+    trainer.callbacks.insert(0, callback)
+    return callback

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from trainhooks import Hooks
+from trainhooks import Hooks, Loop
 
+from ._internals import check_private_parts
 from ._run import Settings, TrainerRun
 
 _CHECKPOINT_KEY = "trainhooks"
@@ -24,7 +25,19 @@ class Listening:
     def hooks(self) -> Hooks:
         return self.settings.hooks
 
+    @property
+    def loop(self) -> Loop | None:
+        """The run in progress."""
+        return self._run.listening() if self._run else None
+
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        first = listener_of(trainer)
+        if first is not None and first is not self:
+            first.settings.join(self.settings)
+            return
+        check_private_parts(trainer)
+        # First, so that plugins hear of a validation before any callback saves their state.
+        trainer.callbacks = [self, *(other for other in trainer.callbacks if other is not self)]
         if stage != "predict":
             self._run = TrainerRun(self, self.settings, trainer, getattr(stage, "value", stage))
 
@@ -77,9 +90,14 @@ class Listening:
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         # Before the start, it is the Tuner that saves, and it loads what it saved.
-        if not self._run or self._run.loop:
+        if (not self._run or self._run.loop) and listener_of(trainer) is self:
             checkpoint[_CHECKPOINT_KEY] = self.hooks.state_dict()
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         if _CHECKPOINT_KEY in checkpoint and self._run and not self._run.loop:
             self.hooks.load_state_dict(checkpoint[_CHECKPOINT_KEY])
+
+
+def listener_of(trainer: Any) -> Listening | None:
+    """Of several on one trainer, only this one reports."""
+    return next((callback for callback in trainer.callbacks if isinstance(callback, Listening)), None)

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 import weakref
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, Protocol
+
+from .._checks import require_parts
 
 
 class Listener(Protocol):
@@ -31,6 +35,22 @@ class Listener(Protocol):
         self, original: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any
     ) -> None:
         """`on_save_checkpoint` comes before the file exists, and without its path."""
+
+
+_PRIVATE_PARTS = (
+    "_run_stage",
+    "_logger_connector.update_train_step_metrics",
+    "_logger_connector.update_train_epoch_metrics",
+    "fit_loop._data_fetcher",
+    "fit_loop._should_accumulate",
+    "fit_loop.on_advance_start",
+    "fit_loop.epoch_loop._results",
+    "fit_loop.epoch_loop.batch_progress",
+)
+
+
+def check_private_parts(trainer: Any) -> None:
+    require_parts(trainer, _PRIVATE_PARTS, "lightning", "pytorch_lightning")
 
 
 def intercept(trainer: Any, listener: Listener) -> Callable[[], None]:
@@ -94,6 +114,41 @@ def is_accumulating(trainer: Any) -> bool:
     return bool(trainer.fit_loop._should_accumulate())
 
 
+def loggers_are_due(trainer: Any) -> bool:
+    """Whether Lightning gives its loggers the values of the batch in progress."""
+    if trainer.lightning_module.automatic_optimization and is_accumulating(trainer):
+        return False
+    return bool(trainer._logger_connector.should_update_logs or trainer.fast_dev_run)
+
+
+def trainer_in_setup() -> Any:
+    """Inside a logger's `experiment`: the trainer, if it is Lightning that asks, at a run's very start.
+
+    A logger is never handed its trainer, and `log_graph` comes too late to load a checkpoint's state.
+    """
+    return _caller("trainer.call", "_call_setup_hook").get("trainer")
+
+
+def is_forwarding_logged_values() -> bool:
+    """Inside a logger's `log_metrics`: whether these come from `self.log`, and so are reported already."""
+    return bool(_caller("logger_connector.logger_connector", "log_metrics"))
+
+
+def _caller(module: str, function: str) -> dict[str, Any]:
+    frame: FrameType | None = sys._getframe()
+    for _ in range(8):  # room for a subclass and its decorators
+        if frame and frame.f_code.co_name == function and frame.f_globals["__name__"].endswith(module):
+            return dict(frame.f_locals)
+        frame = frame and frame.f_back
+    return {}
+
+
+def background_save(trainer: Any) -> Callable[[], bool] | None:
+    """After a save: what tells that it is done, if `AsyncCheckpointIO` still writes it on its one thread."""
+    executor = getattr(trainer.strategy.checkpoint_io, "_executor", None)
+    return executor and executor.submit(lambda: None).done
+
+
 def lift_minimums(trainer: Any) -> Callable[[], None]:
     """`min_epochs` and `min_steps` would put a stop off. Returns the function that puts them back."""
     fit_loop = trainer.fit_loop
@@ -127,8 +182,8 @@ class LoggedValues:
     `callback_metrics` will not do: it repeats old values, and reading it can start a collective.
     """
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Any, *, for_loggers: bool) -> None:
+        self._trainer, self._for_loggers = trainer, for_loggers
         self._taken: dict[tuple[str, bool], weakref.ref[Any]] = {}
 
     def reduce_epoch(self) -> None:
@@ -146,6 +201,8 @@ class LoggedValues:
         for key, result in results.items():
             meta = result.meta
             if result.has_reset or not (meta.on_step if on_step else meta.on_epoch):
+                continue
+            if self._for_loggers and not meta.logger:
                 continue
             value = result._forward_cache if on_step else result._computed
             taken = self._taken.get((key, on_step))

@@ -13,6 +13,7 @@ from typing import Any
 
 from trainhooks import Evaluation, Hooks, Loop
 
+from .._checks import check_same_hooks
 from .._parts import batches_in, name_found_parts
 from . import _internals as internals
 from ._reading import reading_of
@@ -22,12 +23,36 @@ _REQUESTED = "last-requested.ckpt"
 
 
 @dataclasses.dataclass
+class Mailbox:
+    """What a logger was given while there was no run to hear it."""
+
+    sets_pace: bool
+    params: dict[str, Any] = dataclasses.field(default_factory=dict)
+    calls: list[tuple[str, tuple[Any, ...]]] = dataclasses.field(default_factory=list)
+
+    def empty_into(self, loop: Loop) -> None:
+        while self.calls:
+            method, arguments = self.calls.pop(0)
+            getattr(loop, method)(*arguments)
+
+
+@dataclasses.dataclass
 class Settings:
     """What one trainer is attached with."""
 
     hooks: Hooks
     save_at_stop: str | os.PathLike[str] | None = None
     checkpoint: str | os.PathLike[str] | None = None
+    recipe: object = None  # the list and the options from which `hooks` was built
+    mailbox: Mailbox | None = None  # a logger's
+
+    def join(self, other: Settings) -> None:
+        """Take in a second attach to the same trainer."""
+        if self.recipe is None or self.recipe != other.recipe:
+            check_same_hooks(self.hooks, other.hooks)
+        other.hooks = self.hooks
+        for name in ("save_at_stop", "checkpoint", "mailbox"):
+            setattr(self, name, getattr(other, name) or getattr(self, name))
 
 
 running: weakref.WeakSet[TrainerRun] = weakref.WeakSet()
@@ -39,7 +64,6 @@ class TrainerRun:
         self.trainer = trainer
         self.kind = kind
         self.loop: Loop | None = None
-        self.logged = internals.LoggedValues(trainer)
         self.progress = internals.batch_progress(trainer)
         self.processed_before_step: int | None = None
         self.loss: Any = None
@@ -76,6 +100,8 @@ class TrainerRun:
 
     def start(self) -> None:
         if self.loop is None:
+            self.mailbox = self.settings.mailbox or Mailbox(sets_pace=False)
+            self.logged = internals.LoggedValues(self.trainer, for_loggers=bool(self.settings.mailbox))
             self.loop = self.new_loop()
             self.progress = internals.batch_progress(self.trainer)
             self.batches_heard, is_fit = self.loop.hears("on_batch"), self.kind == "fit"
@@ -88,8 +114,10 @@ class TrainerRun:
                 iteration=self.progress.processed if is_fit else None,
                 step=self.trainer.global_step if is_fit else None,
                 epoch=self.trainer.current_epoch,
-                params=internals.hyperparameters(self.trainer),
+                params=internals.hyperparameters(self.trainer) | self.mailbox.params,
             )
+            self.mailbox.params.clear()
+            self.mailbox.empty_into(self.loop)
             self.obey(self.loop, between_epochs=True)
 
     def describe(self, loop: Loop) -> None:
@@ -146,9 +174,14 @@ class TrainerRun:
             return False
         loss, self.loss, self.processed_before_step = self.loss, None, None
         metrics = self.logged.of_training(on_step=True)
-        if loss is not None:
+        # As a logger, it gives what Lightning's loggers get, and adds a loss only where none is logged.
+        as_logger = self.mailbox.sets_pace
+        is_due = not as_logger or internals.loggers_are_due(self.trainer)
+        if loss is not None and is_due and not (as_logger and any("loss" in name for name in metrics)):
             metrics["loss"] = loss
-        if metrics:
+        elif loss is not None:
+            loop.report_loss(loss)
+        if metrics and is_due:
             loop.log_metrics(metrics, "train", "batch")
         if self.trainer.global_step > self.steps_before_batch:
             loop.report_step()
@@ -239,7 +272,9 @@ class TrainerRun:
         original()
         if loop := self.listening():
             if not self.report_batch(loop):  # a checkpoint came first
-                loop.log_metrics(self.logged.of_training(on_step=True), "train", "summary")
+                late = self.logged.of_training(on_step=True)
+                if not self.mailbox.sets_pace or internals.loggers_are_due(self.trainer):
+                    loop.log_metrics(late, "train", "summary")
             self.save_requested |= loop.should_save()
             self.obey(loop)
 
@@ -260,7 +295,7 @@ class TrainerRun:
             loop.should_stop(sync=True)  # raises a guard's error before a good checkpoint is replaced
         original(filepath, *args, **kwargs)
         if loop:
-            loop.log_checkpoint(filepath)
+            loop.log_checkpoint(filepath, written=internals.background_save(self.trainer))
             self.obey(loop)
 
 

@@ -13,7 +13,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from trainhooks import ConfigError, Hooks
 
-from .._checks import check_hooks, check_same_hooks
+from .._checks import check_hooks, check_same_hooks, require_parts
 from .._subclass import mix_in, mix_out
 from ._link import Link
 from ._reading import ReadsStreams, let_trl_take_streams
@@ -40,6 +40,7 @@ class TransformersAdapter:
                 f"TransformersAdapter takes a transformers Trainer, not {type(trainer).__name__}"
             )
         if not isinstance(trainer, _Reported):
+            require_parts(trainer, ("_run_epoch", "_save_checkpoint", "_load_best_model"), "transformers")
             trainer._trainhooks = Link(self.hooks)
             mix_in(trainer, _Reported)
         check_same_hooks(trainer._trainhooks.hooks, self.hooks)

@@ -10,7 +10,17 @@ from .._values.errors import ConfigError, suggest
 
 FORMAT_VERSION = 1
 MAX_BYTES = 1 << 20
-_SETTINGS = ("version", "plugins", "options", "params", "log_every", "sync_every", "strict", "name")
+_SETTINGS = (
+    "version",
+    "plugins",
+    "options",
+    "params",
+    "log_every",
+    "sync_every",
+    "strict",
+    "name",
+    "average_metrics",
+)
 
 
 def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -22,8 +22,17 @@ _WORDS = {
 }
 
 
+def parameters_of(function: Callable[..., object]) -> Mapping[str, inspect.Parameter]:
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        # Evaluating a lazy annotation fails if it names something imported only for type checkers.
+        return inspect.signature(function, annotation_format=Format.STRING).parameters
+    return inspect.signature(function).parameters
+
+
 def options_of(factory: Callable[..., object]) -> dict[str, inspect.Parameter]:
-    parameters = inspect.signature(factory).parameters
+    parameters = parameters_of(factory)
     return {name: p for name, p in parameters.items() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
 
 
@@ -36,7 +45,7 @@ def data_types_of(factory: Callable[..., object], option: str) -> set[type] | No
 def check_options(owner: str, factory: Callable[..., object], options: Mapping[str, Any]) -> None:
     """Refuse an unknown option, a missing one, or one of the wrong type. Values stay out of the message."""
     known = options_of(factory)
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(factory).parameters.values())
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters_of(factory).values())
     for name, value in options.items():
         if name not in known:
             if not takes_any:

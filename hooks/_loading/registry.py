@@ -10,9 +10,10 @@ import pluggy
 
 from .. import specs
 from .._values.errors import ConfigError, suggest
+from .options import parameters_of
 
 HOOK_ARGUMENTS = {
-    name: tuple(inspect.signature(spec).parameters)
+    name: tuple(parameters_of(spec))
     for name, spec in vars(specs).items()
     if hasattr(spec, "trainhooks_spec") and inspect.isfunction(spec)
 }
@@ -41,7 +42,7 @@ def register(plugins: Mapping[str, object]) -> pluggy.PluginManager:
 
 
 def arguments_of(function: Callable[..., object]) -> tuple[str, ...]:
-    return tuple(inspect.signature(function).parameters)
+    return tuple(parameters_of(function))
 
 
 def hooks_of(name: str, plugin: object, manager: pluggy.PluginManager) -> list[str]:
@@ -107,9 +108,9 @@ def _slip_in_implementation(
         return "would never be awaited: remove async"
     if inspect.isgeneratorfunction(function) != bool(marks.get("wrapper")):
         return "needs both @hookimpl(wrapper=True) and a yield, or neither"
-    parameters = inspect.signature(function).parameters
+    parameters = parameters_of(function)
     if inspect.ismethod(function):
-        first = next(iter(inspect.signature(function.__func__).parameters), "")
+        first = next(iter(parameters_of(function.__func__)), "")
         if first in offered:
             return f"would get the plugin itself as {first!r}: add self before it"
     for name, parameter in parameters.items():

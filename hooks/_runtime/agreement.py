@@ -5,11 +5,14 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from .._values.errors import OtherRankError, describe
+from .._values.logging import get_logger
 from .._values.secrets import redact
 from .counters import IN_BATCH, Counters, Requests
 from .dispatch import Failures
 from .ranks import exchange
 from .run import Run
+
+log = get_logger("trainhooks")
 
 
 class _News(NamedTuple):
@@ -42,6 +45,10 @@ class Agreement:
         if not self.stop_asked:
             return False
         if self._stop_seen_at is None:
+            if self._run.world_size > 1 and self._run.kind == "fit" and not self.shared:
+                log.warning(
+                    "this rank stops alone: no torch.distributed process group joins it to the others"
+                )
             is_waiting = self._saving.checkpoint_after is not None and not self.checkpoint_overdue
             self._stop_seen_at = self._counters.progress.iteration if is_waiting else -1
         return self._counters.last_update > self._stop_seen_at

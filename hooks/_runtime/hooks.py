@@ -25,7 +25,7 @@ from .life import Life, Memory
 from .loop import Loop
 from .parts import Parts
 from .queue import EventQueue
-from .ranks import find_place
+from .ranks import find_place, warn_of_unjoined_tasks
 from .reading import PLAIN_LOOP, Reading
 from .run import Live, Run
 from .state import pack, unpack
@@ -45,6 +45,7 @@ class Hooks:
         options: The arguments of plugins that are given by name, under that name.
         environment: Whether `TRAINHOOKS_PLUGINS` and `TRAINHOOKS_DISABLE` add and remove plugins.
         name: What to call the job in journals and trackers. A resume under another name starts a new job.
+        average_metrics: With several ranks, deliver the mean of their batch metrics.
     """
 
     def __init__(
@@ -58,17 +59,20 @@ class Hooks:
         options: Mapping[str, Mapping[str, Any]] | None = None,
         environment: bool = True,
         name: str | None = None,
+        average_metrics: bool = False,
     ) -> None:
         for option, value in (("log_every", log_every), ("sync_every", sync_every)):
             if type(value) is not int or value < 1:
                 raise ConfigError(f"{option!r} must be a whole number of 1 or more, not {value!r}")
-        if not isinstance(strict, bool):
-            raise ConfigError(f"'strict' must be true or false, not {strict!r}")
+        for option, value in (("strict", strict), ("average_metrics", average_metrics)):
+            if not isinstance(value, bool):
+                raise ConfigError(f"{option!r} must be true or false, not {value!r}")
         if name is not None and not (isinstance(name, str) and 0 < len(name) <= 200):
             raise ConfigError("'name' must be text of 1 to 200 characters")
         self._log_every = log_every
         self._sync_every = sync_every
         self._strict = strict
+        self._average_metrics = average_metrics
         self._params = flatten_params({} if params is None else params)
         self._plugins = activate(plugins, options or {}, environment=environment)
         self._manager = register(self._plugins)
@@ -126,6 +130,13 @@ class Hooks:
         if reading is None and framework == "loop":
             reading = PLAIN_LOOP
         place, counters, requests, parts = find_place(), Counters(), Requests(), Parts()
+        if (
+            kind == "fit"
+            and not place.connected
+            and (world_size or place.world_size) == 1
+            and (rank is None or native is not None)
+        ):
+            warn_of_unjoined_tasks()
         rank = place.rank if rank is None else rank
         world_size = place.world_size if world_size is None else world_size
         if kind == "fit" and world_size > 1:
@@ -149,7 +160,13 @@ class Hooks:
         agreement = Agreement(run, counters, requests, queue.failures, shared=shared)
         life = Life(run, self._memory, counters, queue, agreement)
         loop = Loop(
-            life, live, parts, log_every=self._log_every, sync_every=self._sync_every, catch_up=catch_up
+            life,
+            live,
+            parts,
+            log_every=self._log_every,
+            sync_every=self._sync_every,
+            average=shared and self._average_metrics,
+            catch_up=catch_up,
         )
         loop.name_parts(model, optimizers, scaler)
         return loop

@@ -11,6 +11,8 @@ from typing import Any, Self, TypeVar
 from .._values.logging import get_logger
 from ..specs import ArtifactKind, Scope, Status
 from .artifacts import LogsArtifacts
+from .averaging import Averager
+from .checkpoints import AwaitedCheckpoint
 from .counters import IN_BATCH, IN_EPOCH, OUTSIDE, READ, VALIDATED
 from .evaluation import Evaluation, end_evaluations
 from .life import Counts, Duties, Life
@@ -44,6 +46,7 @@ class Loop(LogsArtifacts):
         *,
         log_every: int,
         sync_every: int,
+        average: bool,
         catch_up: Callable[[], None] | None,
     ) -> None:
         self.run = life.run
@@ -53,6 +56,8 @@ class Loop(LogsArtifacts):
         self._plain = PlainLoop(life.run, life.counters)
         self._updates = Updates(life.counters, live.requests, live.queue, life.agreement)
         self._losses = UnloggedLosses(live.queue)
+        self._average = Averager() if average else None
+        self._metrics_wanted = average or live.queue.metrics_heard  # every rank takes part in an average
         self._log_every, self._sync_every = log_every, sync_every
         self._send_iteration_end = live.queue.dispatcher.channels["on_iteration_end"].send
         self._adapter_catch_up = catch_up
@@ -102,8 +107,9 @@ class Loop(LogsArtifacts):
         if stage != "train":
             check_stage(stage)
         counters.iteration = iteration = counters.progress.iteration + 1
-        if queue.metrics_heard and not iteration % self._log_every:
-            if values := self._losses.release(metrics) if self._losses.held else queue.convert(metrics):
+        if self._metrics_wanted and not iteration % self._log_every:
+            values = self._losses.release(metrics) if self._losses.held else queue.convert(metrics)
+            if values := self._average(values) if self._average else values:
                 queue.send("on_metrics", values, stage, scope, iteration, counters.epoch)
                 if queue.outbox or queue.unwritten or self._failures.fatal is not None:
                     queue.flush()
@@ -115,11 +121,16 @@ class Loop(LogsArtifacts):
         self._require_start()
         self._queue.post_params(params)
 
-    def log_checkpoint(self, path: str | os.PathLike[str]) -> None:
-        """Deliver `on_checkpoint` now or, if the file is still being written, once it exists."""
+    def log_checkpoint(
+        self, path: str | os.PathLike[str], *, written: Callable[[], bool] | None = None
+    ) -> None:
+        """Deliver `on_checkpoint` once the file exists.
+
+        For a save in the background, `written` tells whether that is over, as a future's `done` does.
+        """
         self._require_start()
         self._catch_up()
-        self._queue.post_checkpoint(os.fspath(path))
+        self._queue.post_checkpoint(AwaitedCheckpoint(os.fspath(path), written))
 
     def evaluation(self, stage: str = "val") -> Evaluation:
         """An evaluation, to enter before its batches and to leave after logging its metrics."""
@@ -154,9 +165,7 @@ class Loop(LogsArtifacts):
     @property
     def wants_batch_metrics(self) -> bool:
         """Whether the metrics of the batch now in progress are of use. If not, spare the work."""
-        is_delivered = (
-            self._queue.metrics_heard and not (self._counters.progress.iteration + 1) % self._log_every
-        )
+        is_delivered = self._metrics_wanted and not (self._counters.progress.iteration + 1) % self._log_every
         return is_delivered or self._losses.heard
 
     def start(

@@ -15,6 +15,7 @@ from .._values.metrics import MetricConverter
 from .._values.params import flatten_params
 from .._values.secrets import redact
 from ..specs import Status
+from .checkpoints import AwaitedCheckpoint
 from .counters import Counters
 from .dispatch import Dispatcher
 
@@ -47,7 +48,7 @@ class EventQueue:
         self.metrics_heard = self.hears("on_metrics")
         self.state, self.busy = State.NEW, False
         self.outbox: deque[tuple[str, tuple[Any, ...], int]] = deque()  # hook, arguments, thread
-        self.unwritten: list[str] = []
+        self.unwritten: list[AwaitedCheckpoint] = []
         self.process = os.getpid()
         self._counters = counters
         self._run: Any = None
@@ -114,20 +115,23 @@ class EventQueue:
         if flat := flatten_params(params):
             self.post("on_params", flat)
 
-    def post_checkpoint(self, path: str) -> None:
-        self.unwritten[:] = [*self.unwritten[1 - _MAX_UNWRITTEN :], path]
+    def post_checkpoint(self, checkpoint: AwaitedCheckpoint) -> None:
+        self.unwritten[:] = [*self.unwritten[1 - _MAX_UNWRITTEN :], checkpoint]
         if self.idle:
             self.flush()
 
     def close(self, status: Status, error: BaseException | None) -> None:
         try:
             if self.state is State.OPEN:
-                self._drain()
+                self._drain(last=True)
         finally:
             self.state = State.CLOSED
             self.dispatcher.end(self._run, status, error)
         if self.unwritten and self._run.rank == 0:
-            log.warning("checkpoint not announced: its file never appeared", paths=self.unwritten)
+            log.warning(
+                "checkpoint not announced: its file never appeared",
+                paths=[one.path for one in self.unwritten],
+            )
 
     def accepts_notes(self) -> bool:
         if self.state is State.CLOSED:
@@ -144,10 +148,11 @@ class EventQueue:
             if self.idle:
                 self.flush()
 
-    def _drain(self) -> None:
+    def _drain(self, *, last: bool = False) -> None:
         run, outbox = self._run, self.outbox
-        for path in [path for path in self.unwritten if "://" in path or os.path.exists(path)]:
-            self.unwritten.remove(path)
+        for checkpoint in [one for one in self.unwritten if one.exists(last_look=last)]:
+            self.unwritten.remove(checkpoint)
+            path = checkpoint.path
             outbox.append(("on_checkpoint", (redact(path) if "://" in path else path,), self.thread))
         self.busy = True
         try:

@@ -4,9 +4,16 @@ from __future__ import annotations
 
 import os
 import sys
+import weakref
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from .._values.logging import get_logger
+
 T = TypeVar("T")
+
+log = get_logger("trainhooks")
+_channels: weakref.WeakKeyDictionary[Any, tuple[Any, str]] = weakref.WeakKeyDictionary()
 
 
 class Place(NamedTuple):
@@ -32,20 +39,52 @@ def find_place() -> Place:
     return Place(rank, world_size, False, is_first)
 
 
+def warn_of_unjoined_tasks() -> None:
+    if (tasks := _variable("SLURM_STEP_NUM_TASKS") or 1) > 1:
+        log.warning(
+            f"Slurm has started {tasks} tasks, but there is no process group, so each is taken for rank 0. "
+            f"That is right for independent trials; for one job, call init_process_group before the run"
+        )
+
+
 def exchange(news: T | None) -> dict[int, T]:
     """Every rank's news, by rank. When there is none, as nearly always, it costs one tiny all-reduce."""
-    torch, distributed = sys.modules["torch"], _process_group()
-    if distributed is None:  # the user has already torn the group down
+    if (distributed := _process_group()) is None:  # the user has already torn the group down
         return {} if news is None else {0: news}
-    backend = str(distributed.get_backend())
-    device = "cpu" if "gloo" in backend or "cpu" in backend else torch.accelerator.current_accelerator()
-    anyone = torch.tensor([news is not None], dtype=torch.int32, device=device or "cpu")
-    distributed.all_reduce(anyone)
-    if not anyone.item():
+    if not add_up([news is not None])[0]:
         return {}
     everyone: list[T | None] = [None] * distributed.get_world_size()
-    distributed.all_gather_object(everyone, news)
+    distributed.all_gather_object(everyone, news, group=_channel(distributed)[0])
     return {rank: item for rank, item in enumerate(everyone) if item is not None}
+
+
+def add_up(numbers: Sequence[float]) -> list[float]:
+    """The sum of each number over the ranks, by one all-reduce."""
+    if (distributed := _process_group()) is None:
+        return list(numbers)
+    torch, (group, device) = sys.modules["torch"], _channel(distributed)
+    sums = torch.tensor(numbers, dtype=torch.float64, device=device)
+    distributed.all_reduce(sums, group=group)
+    return list(sums.tolist())
+
+
+def _channel(distributed: Any) -> tuple[Any, str]:
+    """A group and a device to talk through.
+
+    NCCL would use the current device, which is the first on every rank until the user sets another.
+    """
+    world = distributed.group.WORLD
+    if world not in _channels:
+        backend = str(distributed.get_backend())
+        try:
+            is_on_cpu = "gloo" in backend or "cpu" in backend or backend == "mpi"
+            _channels[world] = None if is_on_cpu else distributed.new_group(backend="gloo"), "cpu"
+        except RuntimeError as error:
+            log.warning(
+                "gloo cannot connect the ranks, so set each rank's device before the run", cause=error
+            )
+            _channels[world] = None, sys.modules["torch"].accelerator.current_accelerator().type
+    return _channels[world]
 
 
 def _process_group() -> Any:

@@ -42,6 +42,9 @@ def assert_as_by_hand(job, framework):
     found, recorder, net = with_plugins(job, framework)
     expected = by_hand(job, framework)
     assert expected["skipped"]
+    if dist.is_initialized() and dist.get_rank():  # frameworks differ in when DDP overwrites these
+        for state in (one[part] for one in (found, expected) for part in ("weights", "average")):
+            del state["layers.1.running_mean"], state["layers.1.running_var"]
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
     torch.testing.assert_close(net.evaluated[-1], expected["average"]["layers.0.weight"])
     return recorder

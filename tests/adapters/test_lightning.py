@@ -366,3 +366,27 @@ def test_manual_optimization_with_two_optimizers_announces_gradients_before_they
     driver.train()
     assert recorder.series("grad_norm", "system") == [(1, 3), (2, 3), (3, 3)]
     assert (recorder.series("grad_norm_2", "system")[-1], recorder.runs[0].step) == ((3, 4), 3)
+
+
+def test_a_checkpoint_that_replaces_another_in_the_background_is_announced_when_it_is_written(tmp_path):
+    from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
+
+    may_write, path, recorder = Event(), tmp_path / "same.ckpt", Recorder()
+    path.write_bytes(b"an earlier one")
+
+    class Held(TorchCheckpointIO):
+        def save_checkpoint(self, *args, **kwargs):
+            may_write.wait(60)
+            super().save_checkpoint(*args, **kwargs)
+
+    class Saves(LightningSteps):
+        def on_train_batch_start(self, batch, index):
+            if index == 1:
+                self.trainer.save_checkpoint(path)
+
+        def on_train_end(self):
+            may_write.set()
+
+    job = Job(tmp_path, epochs=1, validate=None)
+    Lightning(Hooks([recorder]), job, Saves, plugins=[AsyncCheckpointIO(Held())]).train()
+    assert outline(recorder) == "( [ 1 2 3 ] save completed )"

@@ -165,3 +165,19 @@ def test_the_first_plugin_that_returns_a_stream_wins():
         Hooks(readers).read_dataset(1.0)
     with pytest.raises(ConfigError, match="huggingface"):
         Hooks().read_dataset("rows")
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are lazy from Python 3.14")
+def test_a_plugins_annotations_may_name_what_only_type_checkers_import(install):
+    source = """
+from trainhooks import hookimpl
+class Lazy:
+    def __init__(self, size: int = 1, device: Unknown = None): ...
+    @hookimpl
+    def on_run_start(self, run: Unknown) -> Unknown: ...
+"""
+    install("lazy_package", source, {"lazy": "Lazy"})
+    with Hooks(["lazy"], options={"lazy": {"size": 2, "device": "cpu"}}, strict=True).loop() as loop:
+        assert loop.run.stats()["lazy"].calls == 1
+    with pytest.raises(ConfigError, match="whole number"):
+        Hooks(["lazy"], options={"lazy": {"size": "2"}})

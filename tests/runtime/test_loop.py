@@ -259,3 +259,19 @@ with Hooks(["journal"]).loop() as loop:
     assert "forked process" in run_python("-c", script, cwd=tmp_path).stderr
     replay(next(tmp_path.glob("journals/*.jsonl")), [recorder := Recorder()])
     assert (outline(recorder), recorder.series("child", "system")) == ("( [ 1 2 3 ] completed )", [])
+
+
+def test_a_checkpoint_in_the_background_or_in_a_bucket_is_announced_once_it_is_there(tmp_path):
+    store, done = pytest.importorskip("fsspec").filesystem("memory"), threading.Event()
+    with running() as (loop, recorder):
+        loop.log_checkpoint(tmp_path, written=done.is_set)
+        loop.log_checkpoint(f"memory://{tmp_path.name}")
+        for batch in loop.iterations([1, 2, 3]):
+            if batch == 2:
+                done.set()
+        store.pipe(tmp_path.name, b"weights")
+    store.rm(tmp_path.name)
+    found = [
+        (event.iteration, event.details["path"]) for event in recorder.events if event.name == "checkpoint"
+    ]
+    assert found == [(2, str(tmp_path)), (3, f"memory://{tmp_path.name}")]

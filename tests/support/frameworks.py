@@ -410,7 +410,7 @@ def outline(recorder):
             words.append(str(event.iteration))
         elif event.name == "run_end":
             words += [event.details["status"], ")"]
-        elif event.name not in ("metrics", "params"):
+        elif event.name not in ("metrics", "params", "artifact"):
             words.append(
                 {"run_start": "(", "epoch_start": "[", "epoch_end": "]", "checkpoint": "save"}[event.name]
             )

@@ -7,6 +7,8 @@ import sys
 from importlinter import Contract, ContractCheck, fields, output
 from importlinter.application import contract_utils
 
+STANDARD = {*sys.stdlib_module_names, "annotationlib"}  # new in Python 3.14
+
 
 class AllowedImports(Contract):
     """Modules matching `importers` may import the standard library and modules matching `allowed`."""
@@ -20,7 +22,7 @@ class AllowedImports(Contract):
             for importer in sorted(graph.modules)
             if re.fullmatch(self.importers, importer)
             for imported in sorted(graph.find_modules_directly_imported_by(importer))
-            if imported not in sys.stdlib_module_names and not re.fullmatch(self.allowed, imported)
+            if imported not in STANDARD and not re.fullmatch(self.allowed, imported)
         ]
         return ContractCheck(kept=not broken, metadata={"broken": broken})
 
