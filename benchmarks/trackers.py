@@ -1,4 +1,4 @@
-"""What logging 10 scalars costs a 1.3 ms torch step: ours, the Comet SDK and Lightning's loggers.
+"""What logging 10 scalars costs a 1.3 ms torch step: ours, the SDKs of Comet and W&B, and Lightning's loggers.
 
 Each measurement runs in a forked process of its own, since importing the SDK changes a process. It is
 compared with unlogged steps just before and after it, since a shared machine's speed drifts within seconds.
@@ -21,10 +21,14 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 from benchmarks import harness
 from tests.support.comet_standin import CometStandIn
+from tests.support.readers import sync_wandb
+from tests.support.wandb_standin import WandBStandIn
 from trainhooks import Hooks, hookimpl
 from trainhooks.plugins.comet import Comet
 from trainhooks.plugins.comet._sdk import start_experiment
 from trainhooks.plugins.tensorboard import TensorBoard
+from trainhooks.plugins.wandb import WandB
+from trainhooks.plugins.wandb._sender import _QUIET
 
 STEPS, UNLOGGED_STEPS, ROUNDS, STEP_SECONDS = 2_500, 500, 15, 1.3e-3
 NAMES = [f"metric_{index}" for index in range(10)]
@@ -104,6 +108,16 @@ def sdk_inline():
 
 
 @contextlib.contextmanager
+def wandb_inline():
+    os.environ.update(_QUIET)
+    import wandb
+
+    with wandb.init(mode="offline"):
+        yield lambda metrics, iteration: wandb.log(metrics, step=iteration)
+    wandb.teardown()
+
+
+@contextlib.contextmanager
 def lightning(logger):
     logger.experiment  # noqa: B018 (opens its files before the clock starts)
     yield logger.log_metrics
@@ -127,6 +141,12 @@ def in_events(server, folder):
     return sum(path.read_bytes().count(b"metric_") for path in folder.rglob("events.out.*"))
 
 
+def after_sync(server, folder):
+    with WandBStandIn() as stand_in, contextlib.chdir(folder):
+        sync_wandb(WANDB_BASE_URL=stand_in.url)
+    return sum("metric_" in name for run in stand_in.runs.values() for row in run.rows for name in row)
+
+
 def in_csv(server, folder):
     with next(folder.rglob("metrics.csv")).open() as file:
         return sum(bool(row[name]) for row in csv.DictReader(file) for name in NAMES)
@@ -134,6 +154,7 @@ def in_csv(server, folder):
 
 BASE, IDLE, JOURNAL, INLINE = "no logging", "a plugin that does nothing", "`journal`", "Comet SDK inline"
 WRITES = "two bare writes to a file"
+WANDB, WANDB_INLINE = "`wandb` offline", "`wandb.log` offline"
 THINNED, WHOLE = "`comet` online, thinned to the rate limit", "`comet` online, `rate_limit=0`"
 CONTENDERS = {
     BASE: (nothing, lambda server, folder: 0),
@@ -144,6 +165,8 @@ CONTENDERS = {
     WHOLE: (lambda: ours(Comet(api_key=API_KEY, rate_limit=0)), on_server),
     "`comet` offline": (lambda: ours(Comet(save_dir="runs")), in_archive),
     INLINE: (sdk_inline, on_server),
+    WANDB: (lambda: ours(WandB(mode="offline")), after_sync),
+    WANDB_INLINE: (wandb_inline, after_sync),
     "`tensorboard`": (lambda: ours(TensorBoard()), in_events),
     "Lightning's TensorBoardLogger": (
         lambda: lightning(TensorBoardLogger(".", default_hp_metric=False)),
@@ -245,6 +268,7 @@ def main():
         ],
     )
     harness.target("the journal's call, to the inline SDK's", ratio(JOURNAL, "call", INLINE), at_most=0.1)
+    harness.target("the call with `wandb`, to `wandb.log`", ratio(WANDB, "call", WANDB_INLINE), at_most=0.1)
     for name in (IDLE, WRITES):
         print(f"- {name}, to the journal's call: {ratio(name, 'call', JOURNAL):.0%}")
     for name in (THINNED, WHOLE):

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from ._journal.replay import replay
     from ._journal.writer import JournalWriter
     from ._relay.past import Past, read_past
+    from ._relay.charts import Charts
     from ._relay.relay import Relay
 else:
     # These need json, subprocess and more, which would double the time that `import trainhooks` takes.
@@ -30,6 +31,7 @@ else:
         "read_history": "._journal.history",
         "Past": "._relay.past",
         "read_past": "._relay.past",
+        "Charts": "._relay.charts",
         "JournalWriter": "._journal.writer",
         "Relay": "._relay.relay",
         "replay": "._journal.replay",
@@ -44,6 +46,7 @@ else:
 
 
 __all__ = [
+    "Charts",
     "ConfigError",
     "Evaluation",
     "History",

@@ -9,6 +9,7 @@ from hypothesis import settings
 
 from tests.support import loopback
 from tests.support.comet_standin import CometStandIn
+from tests.support.wandb_standin import WandBStandIn
 
 REFUSED = loopback.confine()
 SLOW_FRAMEWORKS = {"monai", "pytorch_lightning", "transformers"}
@@ -37,6 +38,15 @@ def server(monkeypatch):
     with CometStandIn(retry_after=0.2) as stand_in:
         monkeypatch.setenv("COMET_URL_OVERRIDE", stand_in.url)
         assert "COMET_API_KEY" not in os.environ
+        yield stand_in
+
+
+@pytest.fixture
+def wandb_server(monkeypatch):
+    """A stand-in for W&B's server. A test that goes online also needs `WANDB_API_KEY`."""
+    with WandBStandIn() as stand_in:
+        monkeypatch.setenv("WANDB_BASE_URL", stand_in.url)
+        monkeypatch.delenv("WANDB_MODE")
         yield stand_in
 
 

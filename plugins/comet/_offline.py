@@ -8,14 +8,17 @@ import os
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from trainhooks import ConfigError, Run, get_logger, hookimpl
+from trainhooks.specs import Status
 
 from . import _wire
 from ._sender import Sender, milliseconds
+from ._wire import Asset, Point
 
 log = get_logger("comet")
 
@@ -31,38 +34,42 @@ class OfflineSender(Sender):
     def on_run_start(self, run: Run) -> None:
         self._started = milliseconds(run)
         # Named by the run: a resume adds an archive, and a second delivery of one run replaces its own.
-        self._path = self._directory / f"{self.key}-{run.id[:8]}.zip"
+        self._path = self._directory / archive_name(self.key, run.time, run.id[:8])
         self._unfinished = self._path.with_suffix(".part")
         with self._writing():
             self._directory.mkdir(parents=True, exist_ok=True)
             self._archive = zipfile.ZipFile(self._unfinished, "w", zipfile.ZIP_DEFLATED, compresslevel=1)
-            gathered = self._gather() if self.sdk_options else []
-            self._messages = self._archive.open(_wire.MESSAGES_FILE, "w", force_zip64=True)
-            self._messages.writelines(gathered)
+            # A zip takes one file at a time, so the messages wait beside it while assets go in.
+            self._messages = tempfile.TemporaryFile(dir=self._directory)  # noqa: SIM115
+            self._messages.writelines(self._gather() if self.sdk_options else [])
 
-    @hookimpl
-    def on_metrics(
-        self, run: Run, metrics: Mapping[str, float], stage: str, iteration: int, epoch: int
-    ) -> None:
-        self.metrics += self.points(run, metrics, stage, iteration, epoch)
+    def send_other(self, name: str, value: object) -> None:
+        self._messages.write(_wire.other_line(name, value))
+
+    def send_params(self, points: list[Point]) -> None:
+        self._messages.writelines(map(_wire.param_line, points))
+
+    def send_metrics(self, points: list[Point]) -> None:
+        self._messages.writelines(map(_wire.metric_line, points))
+
+    def send_asset(self, asset: Asset) -> None:
+        self._archive.write(asset.path, asset.id)
+        self._messages.write(_wire.asset_line(asset))
 
     def flush(self) -> bool:
-        lines = [
-            *(_wire.other_line(name, value) for name, value in self.others.items()),
-            *map(_wire.param_line, self.params),
-            *map(_wire.metric_line, self.metrics),
-        ]
-        self.others, self.params, self.metrics = {}, [], []
         with self._writing():
-            self._messages.write(b"".join(lines))
+            super().flush()
+            self._unfinished.stat()  # its folder may have been deleted
         return False  # an archive is of no use until it is closed
 
     @hookimpl
-    def on_run_end(self, run: Run, status: str, error: BaseException | None) -> None:
+    def on_run_end(self, run: Run, status: Status, error: BaseException | None) -> None:
         crash = self.note_end(run, status, error)
-        self.flush()
+        super().on_run_end(run, status, error)
         with self._writing(), tempfile.TemporaryDirectory() as scratch:
-            self._messages.close()
+            with self._messages, self._archive.open(_wire.MESSAGES_FILE, "w", force_zip64=True) as messages:
+                self._messages.seek(0)
+                shutil.copyfileobj(self._messages, messages)
             _wire.write_experiment_file(
                 scratch,
                 experiment_key=self.key,
@@ -99,4 +106,10 @@ class OfflineSender(Sender):
             # A half-written archive cannot be continued, so trying the same call again is no use.
             with contextlib.suppress(OSError):
                 self._unfinished.unlink()
-            raise ConfigError(f"no archive can be written in {self._directory}: {error}") from None
+            cause = "its file was deleted" if isinstance(error, FileNotFoundError) else error
+            raise ConfigError(f"no archive can be written in {self._directory}: {cause}") from None
+
+
+def archive_name(key: str, seconds: float, suffix: str) -> str:
+    """`comet upload *.zip` goes by name, and the last archive decides the status: so names sort by time."""
+    return f"{key}-{datetime.fromtimestamp(seconds, UTC):%Y%m%d-%H%M%S%f}-{suffix}.zip"

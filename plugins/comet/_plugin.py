@@ -8,13 +8,14 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
-from trainhooks import ConfigError, Relay, Run, find_place, get_logger, hookimpl, require_extra
+from trainhooks import Charts, ConfigError, Relay, Run, find_place, get_logger, hookimpl, require_extra
 from trainhooks.specs import Status
 
 from . import _sdk
+from ._early import EarlyExperiment, is_in_setup
 from ._offline import OfflineSender
 from ._online import OnlineSender
 from ._sender import NAME_PARAM
@@ -40,6 +41,8 @@ class Comet(Relay):
         online: By default, true if there is an API key.
         sdk_options: Arguments for `comet_ml.ExperimentConfig`.
         rate_limit: The most metric values to send in a minute; 0 for no limit.
+        stage_prefix: Whether a name is `stage/name`, or stays as it was logged.
+        axis: Whether charts count batches (`iteration`) or updates (`step`).
         deadline: How many seconds the end of a run waits for delivery.
         rest_api_key: No longer needed, and ignored.
     """
@@ -57,6 +60,8 @@ class Comet(Relay):
         online: bool | None = None,
         sdk_options: Mapping[str, Any] | None = None,
         rate_limit: int = 12_000,
+        stage_prefix: bool = True,
+        axis: Literal["iteration", "step"] = "iteration",
         deadline: float = 30.0,
         rest_api_key: str | None = None,
     ) -> None:
@@ -91,7 +96,11 @@ class Comet(Relay):
         self._rate_limit, self._end_seconds = rate_limit, deadline
         self._run: Run | None = None
         self._rank: int | None = None
+        self._charts = Charts(stage_prefix=stage_prefix, axis=axis)
         self._experiment: Any = None
+        self._experiment_at: tuple[int, int] | None = None
+        self._early: EarlyExperiment | None = None
+        self._hooks_name: str | None = None
         self.name = experiment_name or settings.get("COMET_START_EXPERIMENT_NAME")
         super().__init__(
             OnlineSender if self._online else OfflineSender,
@@ -113,14 +122,19 @@ class Comet(Relay):
         return self.job
 
     @property
+    def save_dir(self) -> str | None:
+        """Where offline archives go."""
+        return self._save_dir
+
+    @property
     def name(self) -> str | None:
         """The experiment's name. A new one reaches Comet with the current run, or else the next."""
-        return self._name
+        return self._name or self._hooks_name
 
     @name.setter
     def name(self, name: str | None) -> None:
-        _check_types(experiment_name=(name, str, "text"))
-        self._name = name
+        _check_types(experiment_name=(name, str | int | float, "text"))
+        self._name = name = None if name is None else str(name)  # YAML reads `2024` as a number
         if name and self._run:
             self.on_params(self._run, {NAME_PARAM: name})
 
@@ -128,27 +142,58 @@ class Comet(Relay):
     def experiment(self) -> Any:
         """An SDK experiment on the same key, open until a run ends. Off rank 0 it is a disabled one.
 
-        Asking for it imports the SDK into this process.
+        It stands at the run's current step. Asking for it imports the SDK into this process.
         """
+        if self._run is None and self._is_logging() and is_in_setup():
+            self._early = self._early or EarlyExperiment(
+                self._open_experiment, lambda folder: self._start_sdk(folder, online=False), self._hand_over
+            )
+            return self._early
+        return self._open_experiment()
+
+    def _open_experiment(self) -> Any:
         experiment = self._experiment
         if experiment is None or experiment.ended or experiment.get_key() != self.version:
             with self._ending_experiment():
                 pass
-            options = {**self._sdk_options, "log_code": False, "name": self.name, "tags": self._tags}
-            if not (find_place().is_first if self._rank is None else self._rank == 0):
-                options["disabled"] = True
-            if self._save_dir:
-                os.makedirs(self._save_dir, exist_ok=True)
-            self._experiment = _sdk.start_experiment(
-                {**options, "offline_directory": self._save_dir},
-                api_key=self._api_key if self._online else None,
-                experiment_key=self.version,
-                online=self._online and not options.get("disabled"),
-                **self._where,
-            )
+            self._experiment = self._start_sdk(self._save_dir, online=self._online)
+            self._experiment_at = None
+        self._follow_run()
         return self._experiment
 
+    def _follow_run(self) -> None:
+        """A step that the user has set stands until training moves on."""
+        if self._run and (at := self._charts.moment(self._run)[:2]) != self._experiment_at:
+            self._experiment_at = at
+            self._experiment.set_step(at[0])
+            self._experiment.set_epoch(at[1])
+
+    def _start_sdk(self, directory: str | None, *, online: bool) -> Any:
+        options = {**self._sdk_options, "log_code": False, "name": self.name, "tags": self._tags}
+        if not self._is_logging():
+            options["disabled"] = True
+        if directory:
+            os.makedirs(directory, exist_ok=True)
+        return _sdk.start_experiment(
+            {**options, "offline_directory": directory},
+            api_key=self._api_key if online else None,
+            experiment_key=self.version,
+            online=online and not options.get("disabled"),
+            **self._where,
+        )
+
+    def _is_logging(self) -> bool:
+        return not self._disabled and (find_place().is_first if self._rank is None else self._rank == 0)
+
+    def _hand_over(self) -> None:
+        early, self._early = self._early, None
+        if early:
+            api_key = self._api_key if self._online else None
+            early._hand_over(self.version, self._save_dir or ".trainhooks", api_key)
+
     def options_for_helper(self) -> dict[str, Any]:
+        # The key is settled by now, and the upload must not come after the helper has said "running".
+        self._hand_over()
         sdk_options = dict(self._sdk_options)
         if sdk_options.get("log_code") is True:
             script = getattr(sys.modules["__main__"], "__file__", None)
@@ -163,15 +208,27 @@ class Comet(Relay):
         return {
             "experiment_key": self.version,
             "online": self._online,
+            "stage_prefix": self._charts.stage_prefix,
+            "axis": self._charts.axis,
             **(by_mode if self._online else {"save_dir": self._save_dir}),
             **{name: value for name, value in optional.items() if value},
         }
 
     @hookimpl
     def on_run_start(self, run: Run) -> None:
+        self._hooks_name = run.name
         if not self._disabled:
             super().on_run_start(run)
         self._run, self._rank = run, run.rank
+        if self._experiment is not None and not self._experiment.ended and self._is_logging():
+            if self._experiment.get_key() == self.version:
+                self._follow_run()
+            else:
+                log.warning(
+                    "`experiment` was read before this run had its key, so what it logged is in another "
+                    "experiment: read it in `setup`, or during the run",
+                    other=self._experiment.get_key(),
+                )
 
     @hookimpl
     def on_run_end(self, run: Run, status: Status, error: BaseException | None) -> None:
@@ -211,7 +268,7 @@ class Comet(Relay):
         return bool(self._api_key) if online is None else online
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_run": None, "_rank": None, "_experiment": None}
+        return {**super().__getstate__(), **dict.fromkeys(("_run", "_rank", "_experiment", "_early"))}
 
 
 def _check_types(**options: tuple[object, Any, str]) -> None:
@@ -232,9 +289,10 @@ def _checked_key(key: str | None) -> str | None:
 def _checked_tags(tags: Sequence[str] | None, configured: str) -> list[str]:
     if tags is None:
         return [tag.strip() for tag in configured.split(",") if tag.strip()]
-    if not isinstance(tags, list | tuple | set) or not all(isinstance(tag, str) for tag in tags):
+    is_list = isinstance(tags, Collection) and not isinstance(tags, str | bytes | Mapping)
+    if not is_list or not all(isinstance(tag, str | int | float) for tag in tags):
         raise ConfigError("Comet's 'tags' must be a list of text, as in tags=[\"baseline\"]")
-    return list(tags)
+    return [str(tag) for tag in tags]
 
 
 def _checked_sdk_options(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -85,9 +85,9 @@ class Pacer:
         self._limit = limit
         self._sent = _LastMinute()
 
-    def wait_for_room(self, wanted: int) -> int:
-        """How many of `wanted` values may be sent now. Sleeps until that is at least one."""
-        while (room := self._limit - self._sent.total(time.monotonic())) < 1:
+    def wait_for_room(self, wanted: int, at_least: int = 1) -> int:
+        """How many of `wanted` values may be sent now. Sleeps until that is `at_least`."""
+        while (room := self._limit - self._sent.total(time.monotonic())) < at_least:
             time.sleep(0.25)
         return int(min(wanted, room))
 

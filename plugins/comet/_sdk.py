@@ -33,7 +33,7 @@ def check_sdk_options(options: Mapping[str, Any]) -> None:
 
 def start_experiment(options: Mapping[str, Any], *, api_key: str | None = None, **where: Any) -> Any:
     """`comet_ml.start(**where)`, which here ends no other experiment and prints no key."""
-    with _undisturbed():
+    with undisturbed():
         import comet_ml
 
         check_sdk_options(options)
@@ -51,7 +51,7 @@ def start_experiment(options: Mapping[str, Any], *, api_key: str | None = None, 
 
 
 @contextlib.contextmanager
-def _undisturbed() -> Iterator[None]:
+def undisturbed() -> Iterator[None]:
     # The SDK names an archive from the global `random`. Seeded, a resumed job would overwrite its first.
     state = random.getstate()
     random.seed()

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 from collections.abc import Mapping
 from typing import Any
 
-from trainhooks import Run, get_logger, hookimpl
+from trainhooks import Charts, Run, get_logger, hookimpl
+from trainhooks.specs import Scope
 
 from . import _sdk, _wire
-from ._wire import Point
+from ._assets import as_asset
+from ._wire import Asset, Point
 
 # A name set in mid-run reaches the helper as a param of this name.
 NAME_PARAM = "comet/experiment_name"
@@ -20,8 +23,8 @@ MAX_VALUE_CHARS = 1_000
 log = get_logger("comet")
 
 
-class Sender:
-    """Collects `metrics`, `params` and `others`, for a subclass's `flush` to take."""
+class Sender(Charts):
+    """Fills outboxes, which a subclass's `send_` methods empty."""
 
     def __init__(
         self,
@@ -33,44 +36,79 @@ class Sender:
         experiment_name: str | None = None,
         tags: list[str] | None = None,
         sdk_options: dict[str, Any] | None = None,
+        batch_size: int = _wire.MAX_BATCH,
+        **charts: Any,
     ) -> None:
+        super().__init__(**charts)
         _wire.take_over_process()
         self.key, self.workspace, self.project_name = experiment_key, workspace, project_name
         self.tags = tags or []
-        self.metrics: list[Point] = []
-        self.params: list[Point] = []
-        self.others: dict[str, Any] = {"Name": experiment_name} if experiment_name else {}
+        self._others = self.outbox(lambda items: self.send_other(*items[0]), 1)
+        self._params = self.outbox(self.send_params, _wire.MAX_BATCH)
+        self._metrics = self.outbox(self.send_metrics, batch_size)
+        self._assets = self.outbox(lambda items: self._send_artifact(*items[0]), 1)
+        if experiment_name:
+            self.add_other("Name", experiment_name)
         self._online = online
         self.sdk_options = sdk_options or {}
         _sdk.check_sdk_options(self.sdk_options)
+
+    def send_other(self, name: str, value: object) -> str | None:
+        raise NotImplementedError
+
+    def send_params(self, points: list[Point]) -> str | None:
+        raise NotImplementedError
+
+    def send_metrics(self, points: list[Point]) -> str | None:
+        raise NotImplementedError
+
+    def send_asset(self, asset: Asset) -> str | None:
+        raise NotImplementedError
 
     @hookimpl
     def on_params(self, run: Run, params: Mapping[str, Any]) -> None:
         for name, value in params.items():
             if name == NAME_PARAM:
-                self.others["Name"] = value
+                self.add_other("Name", value)
                 continue
             if isinstance(value, list | dict):
                 value = json.dumps(value, ensure_ascii=False)
             if isinstance(value, str) and len(value) > MAX_VALUE_CHARS:
                 log.warning("param cut to Comet's 1,000 characters; the journal has all of it", param=name)
                 value = value[:MAX_VALUE_CHARS]
-            self.params.append(Point(_fit(name), value, run.iteration, run.epoch, milliseconds(run)))
+            self._params.add(name, _point(name, value, self.moment(run)))
 
-    def points(
-        self, run: Run, metrics: Mapping[str, float], stage: str, iteration: int, epoch: int
-    ) -> list[Point]:
-        moment = milliseconds(run)
-        return [Point(_fit(f"{stage}/{n}"), value, iteration, epoch, moment) for n, value in metrics.items()]
+    def add_metrics(self, metrics: Mapping[str, float], at: Charts.Moment, scope: Scope) -> None:
+        self.add_points(self.admit([_point(name, value, at) for name, value in metrics.items()], at, scope))
+
+    def admit(self, points: list[Point], at: Charts.Moment, scope: Scope) -> list[Point]:
+        """The points to send."""
+        return points
+
+    def add_points(self, points: list[Point]) -> None:
+        for point in points:
+            self._metrics.add(point.name, point)
+
+    def add_artifact(self, name: str, kind: str, path: str, at: Charts.Moment) -> None:
+        self._assets.add(name, (name, kind, path, at))
+
+    def add_other(self, name: str, value: object) -> None:
+        self._others.add(name, (name, value))
 
     def note_end(self, run: Run, status: str, error: BaseException | None) -> str | None:
         """Note how the run ended, and return the text of its crash, if it was one."""
-        self.others[f"{run.kind}/status"] = status
+        self.add_other(f"{run.kind}/status", status)
         if run.stop_reason:
-            self.others[f"{run.kind}/stop_reason"] = run.stop_reason[:MAX_VALUE_CHARS]
+            self.add_other(f"{run.kind}/stop_reason", run.stop_reason[:MAX_VALUE_CHARS])
         if status in ("completed", "stopped"):
             return None
         return (f"{type(error).__name__}: {error}" if error else status)[:MAX_VALUE_CHARS]
+
+    def _send_artifact(self, name: str, kind: str, path: str, at: Charts.Moment) -> str | None:
+        if not os.path.isfile(path):
+            return "its file is gone"
+        with as_asset(name, kind, path, at) as asset:
+            return self.send_asset(asset)
 
     def start_sdk(self, directory: str, api_key: str | None = None) -> Any:
         """An SDK experiment that gathers what `sdk_options` ask for: code, git and machine details."""
@@ -91,6 +129,10 @@ class Sender:
 
 def milliseconds(run: Run) -> int:
     return int(run.time * 1000)
+
+
+def _point(name: str, value: Any, at: Charts.Moment) -> Point:
+    return Point(_fit(name), value, at.step, at.epoch, int(at.time * 1000))
 
 
 def _fit(name: str) -> str:

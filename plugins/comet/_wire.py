@@ -1,4 +1,4 @@
-"""The only module that uses the SDK below its documented surface. tests/trackers pins each use.
+"""The only module that uses the SDK below its documented surface. tests/plugins/comet pins each use.
 
 The documented `Experiment` queues what it is given and never says what arrived. Its connection
 sends one batch and raises unless the server accepts it, which is the proof that a relay needs.
@@ -19,6 +19,7 @@ from trainhooks import ConfigError
 NO_TELEMETRY = {"COMET_ERROR_TRACKING_ENABLE": "false", "COMET_INTERNAL_REPORTING": "false"}
 MESSAGES_FILE = "messages.json"
 EXPERIMENT_FILE = "experiment.json"
+MAX_BATCH = 1_000  # the most that the SDK puts in one request
 _LONGEST_RETRY_AFTER_SECONDS = 60.0
 
 
@@ -30,6 +31,21 @@ class Point(NamedTuple):
     step: int
     epoch: int
     milliseconds: int
+
+
+class Asset(NamedTuple):
+    """A file to upload, with the type and the query that the SDK's own `log_` methods give it."""
+
+    id: str
+    path: str
+    upload_type: str
+    query: dict[str, Any]
+    metadata: dict[str, Any]
+    milliseconds: int
+
+
+class Refused(ConnectionError):
+    """The server will never take this request."""
 
 
 class NoAnswer(ConnectionError):
@@ -72,7 +88,7 @@ class Server:
             api_key = ""
         if not api_key:
             raise ConfigError("the API key is malformed: copy it again from your Comet account settings")
-        self._key = experiment_key
+        self._api_key, self._key = api_key, experiment_key
         self._connection = factory.get_rest_server_connection(
             api_key, experiment_key, default_timeout=timeout
         )
@@ -104,6 +120,29 @@ class Server:
     def send_params(self, points: Sequence[Point]) -> None:
         with self._request():
             self._connection.log_parameters_batch(_batch([_param_message(point) for point in points]))
+
+    def send_asset(self, asset: Asset) -> None:
+        from comet_ml import config, exceptions
+        from comet_ml.config.config_api import get_check_tls_certificate
+        from comet_ml.connection import connection_upload as upload
+        from comet_ml.connection.http_session import get_cached_comet_http_session
+
+        connection, settings = self._connection, config.get_config()
+        query = {**upload.get_clientlib_params(self._key, connection.project_id), **asset.query}
+        verify = get_check_tls_certificate(settings)
+        with self._request():
+            response = upload.send_file(
+                connection.get_upload_url(asset.upload_type),
+                asset.path,
+                params={**query, "runId": connection.run_id},
+                headers=upload.get_clientlib_headers(self._key) | upload.get_api_key_header(self._api_key),
+                timeout=settings.get_int(None, "comet.timeout.file_upload"),
+                session=get_cached_comet_http_session(retry=False, verify_tls=verify, api_key=self._api_key),
+                metadata=asset.metadata,
+            )
+            # An asset's id comes from its event, so the server knows one that is sent again.
+            if response.status_code != 200 and not upload.check_asset_was_already_uploaded(response):
+                raise exceptions.CometRestApiException("POST", response)
 
     def has_metric(self, point: Point) -> bool:
         try:
@@ -152,7 +191,8 @@ class Server:
                 with contextlib.suppress(ValueError):
                     wait = float(error.response.headers.get("Retry-After-Custom", 0))
                     time.sleep(min(wait, _LONGEST_RETRY_AFTER_SECONDS))
-            raise ConnectionError(f"the server answered {status}") from None
+            kind = Refused if status in (400, 413, 415, 422) else ConnectionError
+            raise kind(f"the server answered {status}") from None
         except OSError as error:  # all of the HTTP library's errors
             raise NoAnswer(f"the server does not answer ({type(error).__name__})") from None
 
@@ -170,6 +210,26 @@ def other_line(name: str, value: object) -> bytes:
     from comet_ml.messages import LogOtherMessage
 
     return _line(LogOtherMessage(name, value))
+
+
+def asset_line(asset: Asset) -> bytes:
+    """The archive holds the file under the asset's id."""
+    payload = {
+        "file_path": asset.id,
+        "upload_type": asset.upload_type,
+        "additional_params": asset.query,
+        "metadata": asset.metadata,
+        "clean": True,
+        "local_timestamp": asset.milliseconds,
+    }
+    return json.dumps({"type": "file_upload", "payload": payload}).encode() + b"\n"
+
+
+def upload_archive(path: str, api_key: str) -> bool:
+    """What `comet upload` does."""
+    from comet_ml.offline import upload_single_offline_experiment
+
+    return bool(upload_single_offline_experiment(path, api_key, force_upload=False))
 
 
 def write_experiment_file(directory: str, *, error: str | None, **fields: Any) -> None:

@@ -2,8 +2,10 @@ import math
 import os
 
 import pytest
+from omegaconf import OmegaConf
 
-from tests.support.tracking import losses, printed_command, run_command, train
+from tests.support.readers import mlflow_client
+from tests.support.tracking import losses, printed_command, run_command, train, wait_until
 from trainhooks import Hooks
 from trainhooks.plugins.mlflow import MLflow
 from trainhooks.testing import check_plugin
@@ -12,9 +14,7 @@ pytestmark = pytest.mark.slow
 
 
 def read(experiment):
-    from mlflow import MlflowClient
-
-    client = MlflowClient(f"sqlite:///{os.path.abspath('mlflow.db')}")
+    client = mlflow_client()
     (run,) = client.search_runs([client.get_experiment_by_name(experiment).experiment_id])
 
     def series(name):
@@ -60,6 +60,40 @@ def test_an_unusable_uri_is_reported_without_its_password(caplog):
     assert "swordfish" not in caplog.text
 
 
-def test_the_contract():
-    # Each of the check's dozen runs would wait seconds for MLflow's import. Delivery is tested above.
-    check_plugin(lambda: MLflow(deadline=0))
+def test_the_contract(caplog):
+    check_plugin(lambda: MLflow(deadline=120))
+    assert "not delivered" not in caplog.text
+    runs = mlflow_client().search_runs(["0"])
+    assert {run.info.status for run in runs} == {"FINISHED", "FAILED"}
+
+
+def test_a_refused_param_costs_only_itself_in_the_run_that_the_environment_names(caplog, monkeypatch):
+    client = mlflow_client()
+    run_id = client.create_run("0").info.run_id
+    monkeypatch.setenv("MLFLOW_RUN_ID", run_id)
+    with Hooks([MLflow(deadline=120)], params={"first": 1}).loop() as loop:
+        wait_until(lambda: client.get_run(run_id).data.params)
+        client.log_param(run_id, "momentum", "set by hand")
+        loop.log_params({"momentum": 0.9, **{f"p{index}": index for index in range(150)}})
+        loop.log_metrics({"loss": 1})
+    data = client.get_run(run_id).data
+    assert (len(data.params), data.metrics) == (152, {"train/loss": 1})
+    assert caplog.text.count("'momentum' was refused") == 1
+
+
+def test_the_experiment_id_in_the_environment_is_followed(monkeypatch):
+    client = mlflow_client()
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", experiment := client.create_experiment("chosen"))
+    train(Hooks([MLflow(**OmegaConf.create({"tags": {"seed": 1}, "deadline": 120}))]))
+    assert [run.data.tags["seed"] for run in client.search_runs([experiment])] == ["1"]
+
+
+@pytest.mark.parametrize("uri", ["sqlite+pysqlite:///{}a.db?timeout=9", "{}store", "file:{}store"])
+def test_a_relative_store_is_made_absolute(uri):
+    assert MLflow(uri.format("")).options_for_helper()["tracking_uri"] == uri.format(f"{os.getcwd()}/")
+
+
+def test_the_printed_command_does_not_swap_a_left_out_uri_for_a_local_store(caplog):
+    train(Hooks([MLflow("http://me:swordfish@127.0.0.1:9", deadline=0)]))
+    assert "set MLFLOW_TRACKING_URI" in run_command(printed_command(caplog), status=1).stderr
+    assert os.listdir() == [".trainhooks"]

@@ -22,6 +22,7 @@ SWITCHES = {
     "HF_ENDPOINT": NOWHERE,
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "WANDB_MODE": "offline",
+    "WANDB_BASE_URL": NOWHERE,  # its uploader is not Python, so the guard would not see it
     "WANDB_ERROR_REPORTING": "false",
     "GLOO_SOCKET_IFNAME": "lo",
 }
@@ -39,7 +40,7 @@ def confine():
     (home / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
     refused = home / "refused-addresses"
     refused.touch()
-    for name in ("COMET_API_KEY", "HF_TOKEN", "TRAINHOOKS_PLUGINS", "TRAINHOOKS_DISABLE"):
+    for name in ("COMET_API_KEY", "HF_TOKEN", "WANDB_API_KEY", "TRAINHOOKS_PLUGINS", "TRAINHOOKS_DISABLE"):
         os.environ.pop(name, None)
     paths = [str(GUARD), str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")]
     os.environ.update(

@@ -71,3 +71,23 @@ class Counter:
 
     def load_state_dict(self, state):
         self.count = state["count"]
+
+
+class Samples:
+    """After each evaluation, logs an image that is as red as the iteration is high, and a table."""
+
+    def __init__(self):
+        self.rows = []
+
+    @hookimpl
+    def on_batch(self, stage, index):
+        if stage != "train":
+            self.rows.append({"stage": stage, "batch": index})
+
+    @hookimpl
+    def on_eval_end(self, run, stage):
+        from PIL import Image
+
+        rows, self.rows = self.rows, []
+        run.log_image("samples", Image.new("RGB", (2, 2), (run.iteration, 0, 0)), stage)
+        run.log_table("predictions", rows, stage)

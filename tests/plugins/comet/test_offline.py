@@ -106,3 +106,11 @@ def test_two_lightning_ranks_make_one_experiment(strategy):
 def test_the_contract(caplog):
     check_plugin(offline)
     assert "not delivered" not in caplog.text
+
+
+def test_the_archives_of_one_key_sort_in_the_order_of_writing():
+    hooks, written = Hooks([offline()]), []
+    for _ in range(4):
+        run_test(hooks)
+        written += set(archives()) - set(written)
+    assert written == archives()

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.processes import run_python
+from tests.support.readers import upload_comet
 from tests.support.tracking import (
     API_KEY,
     delivery_of,
@@ -245,3 +246,91 @@ except KeyError:
     output = run_python("-c", script, status=1).stderr
     assert "Comet opened no experiment" in output
     assert API_KEY not in output
+
+
+def test_a_refusal_costs_only_the_refused_item_and_no_batch_is_larger_than_the_sdks(server, caplog):
+    server.refuse = lambda item: (
+        -7 in (item.get("metricValue"), item.get("parameterValue"))
+        or (item.get("fileName") == "train/unwanted")
+    )
+    with Hooks([comet := online()], params={"good": 1, "bad": -7}).loop() as loop:
+        for step in loop.iterations(range(1, 41)):
+            loop.log_metrics({"loss": -7 if step in (5, 30) else 1})
+        loop.log_metrics({f"wide{index}": 1 for index in range(1500)})
+        for name in ("unwanted", "wanted"):
+            loop.log_text(name, "hello", stage="train")
+    run = server.runs[comet.version]
+    assert sorted(run.series("train/loss")) == [(step, 1) for step in range(1, 41) if step not in (5, 30)]
+    assert (run.params, [asset.name for asset in run.assets]) == ({"good": 1}, ["train/wanted"])
+    assert (len(run.metrics), server.largest_batch) == (1538, 1000)
+    assert [caplog.text.count(f"'{name}' was refused") for name in ("train/loss", "bad")] == [1, 1]
+
+
+def test_a_key_that_is_revoked_in_mid_run_drops_nothing(server, caplog):
+    def each(iteration):
+        if iteration == 2:
+            wait_until(lambda: server.runs and server.runs[comet.version].metrics)
+            server.bad_key = True
+
+    train(Hooks([comet := online(deadline=2)]), each=each)
+    server.bad_key = False
+    finish(caplog)
+    assert set(server.runs[comet.version].series("train/loss")) == set(losses(6))
+
+
+SETUP = f"""
+import sys
+from tests.support.tracking import train
+from trainhooks import Hooks
+from trainhooks.plugins.comet import Comet
+
+def new():
+    return Hooks([Comet(api_key="{API_KEY}", save_dir="runs", online=sys.argv[1] == "online", deadline=90)])
+
+class Module:
+    def setup(self, hooks, name):
+        self.kept = hooks.plugin("comet").experiment
+        self.kept.log_metric(name, 1)
+
+first, second, module = new(), new(), Module()
+train(first, epochs=1)
+saved = first.state_dict()
+print(first.plugin("comet").version)
+
+module.setup(first, "before a fresh fit")
+train(first, epochs=1)
+print(first.plugin("comet").version)
+
+module.setup(second, "before a resume")
+second.load_state_dict(saved)
+train(second, each=lambda iteration: iteration > 4 and module.kept.log_metric("own", 1))
+module.setup(second, "before no run")
+"""
+
+
+@pytest.mark.parametrize("mode", ["online", "offline"])
+def test_what_setup_logs_reaches_the_coming_run_and_later_calls_have_the_step(server, mode):
+    resumed, fresh = run_python("-c", SETUP, mode).stdout.split()
+    if mode == "offline":
+        upload_comet()
+    names = {
+        key: {p.name for p in run.metrics if p.name.startswith("before")} for key, run in server.runs.items()
+    }
+    assert names == {fresh: {"before a fresh fit"}, resumed: {"before a resume", "before no run"}}
+    assert sorted(server.runs[resumed].series("own")) == [(4, 1), (5, 1)]
+
+
+def test_an_experiment_read_between_two_fits_is_the_firsts_and_a_warning_says_so(server):
+    script = f"""
+from tests.support.tracking import train
+from trainhooks import Hooks
+from trainhooks.plugins.comet import Comet
+
+train(hooks := Hooks([comet := Comet(api_key="{API_KEY}", deadline=90)]))
+comet.experiment.log_other("after", 1)
+print(comet.version)
+train(hooks)
+"""
+    done = run_python("-c", script)
+    assert [key for key, run in server.runs.items() if "after" in run.others] == done.stdout.split()
+    assert "is in another experiment" in done.stderr

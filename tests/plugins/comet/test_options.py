@@ -1,9 +1,11 @@
 """What `Comet` settles without opening anything."""
 
+import json
 import os
 from pathlib import Path
 
 import pytest
+from omegaconf import OmegaConf
 
 from tests.support.processes import run_python
 from tests.support.tracking import API_KEY
@@ -96,3 +98,10 @@ def test_rest_api_key_is_explained(caplog):
 def test_mistakes_are_refused(options, message):
     with pytest.raises(ConfigError, match=message):
         Comet(**options)
+
+
+def test_hydras_containers_and_yamls_numbers_are_taken():
+    text = "{save_dir: runs, experiment_name: 2024, tags: [a, 0.1], sdk_options: {log_graph: true}}"
+    options = Comet(**OmegaConf.create(text)).options_for_helper()
+    assert (options["experiment_name"], options["tags"]) == ("2024", ["a", "0.1"])
+    assert json.dumps(options["sdk_options"]) == '{"log_graph": true}'

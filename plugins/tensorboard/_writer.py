@@ -1,0 +1,106 @@
+"""Writes a run's event file. Runs in the helper."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import re
+import shutil
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from trainhooks import Charts, Run, hookimpl
+from trainhooks.specs import Scope, Status
+
+from ._summaries import summary_of, text_summary, utf8
+
+
+class Writer(Charts):
+    """TensorBoard's own `EventFileWriter` writes on a thread, which hides a failure."""
+
+    def __init__(self, *, log_dir: str, job: str, name: str = "", **charts: Any) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        super().__init__(**charts)
+        self._directory, self._job = Path(log_dir, _one_folder(name), job), job
+        self._event = Event
+        self._buffer = io.BytesIO()
+        self._records = RecordWriter(self._buffer)
+        self._params: dict[str, Any] = {}
+        self._artifacts = self.outbox(lambda items: self._write_artifact(*items[0]), 1)
+
+    @hookimpl
+    def on_run_start(self, run: Run) -> None:
+        self._directory.mkdir(parents=True, exist_ok=True)
+        # TensorBoard reads a folder's files in the order of their names.
+        name = f"events.out.tfevents.{time.time():.6f}.{run.id[:8]}"
+        self._file = io.FileIO(self._directory / name, "x")
+        self._add(self._event(wall_time=run.time, file_version="brain.Event:2"))
+
+    @hookimpl
+    def on_params(self, params: Mapping[str, Any]) -> None:
+        for name, value in params.items():
+            is_plain = isinstance(value, float) or (isinstance(value, int) and abs(value) < 2**53)
+            text = value if isinstance(value, str) else json.dumps(value)
+            self._params[utf8(name)] = value if is_plain else utf8(text)
+
+    def add_metrics(self, metrics: Mapping[str, float], at: Charts.Moment, scope: Scope) -> None:
+        # The dashboard shows a run's first set of params only, so wait for those logged just after the start.
+        self._add_params(at)
+        event = self._event(wall_time=at.time, step=at.step)
+        for name, value in metrics.items():
+            event.summary.value.add(tag=utf8(name), simple_value=value)
+        self._add(event)
+
+    def add_artifact(self, name: str, kind: str, path: str, at: Charts.Moment) -> None:
+        self._artifacts.add(name, (utf8(name), kind, Path(path), at))
+
+    def flush(self) -> bool:
+        is_complete = super().flush()
+        self._write_out()
+        return is_complete and not self._params
+
+    @hookimpl
+    def on_run_end(self, run: Run, status: Status, error: BaseException | None) -> None:
+        self._add_params(self.moment(run))
+        super().on_run_end(run, status, error)
+        os.fsync(self._file.fileno())
+        self._file.close()
+
+    def _write_artifact(self, name: str, kind: str, path: Path, at: Charts.Moment) -> str | None:
+        self._write_out()  # so that memory holds one artifact at a time
+        if not path.is_file():
+            return "its file is gone"
+        if (summary := summary_of(name, kind, path)) is None:
+            copy = Path("files", _one_folder(name), at.label, path.name)
+            (self._directory / copy).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, self._directory / copy)
+            summary = text_summary(name, copy.as_posix())
+        self._add(self._event(wall_time=at.time, step=at.step, summary=summary))
+        return None
+
+    def _add_params(self, at: Charts.Moment) -> None:
+        if self._params:
+            from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+
+            summary = hparams_pb(self._params, trial_id=self._job, start_time_secs=at.time)
+            self._add(self._event(wall_time=at.time, step=at.step, summary=summary))
+            self._params = {}
+
+    def _add(self, event: Any) -> None:
+        self._records.write(event.SerializeToString())
+
+    def _write_out(self) -> None:
+        while data := self._buffer.getvalue():
+            rest = data[self._file.write(data) :]
+            self._buffer.seek(0)
+            self._buffer.truncate()
+            self._buffer.write(rest)
+
+
+def _one_folder(name: str) -> str:
+    return re.sub(r"[^\w\-. ]|^\.", "_", name)[:60]

@@ -1,0 +1,188 @@
+"""Gives a run to the W&B SDK. Runs in the helper."""
+
+from __future__ import annotations
+
+import errno
+import functools
+import os
+import re
+import shutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from trainhooks import Charts, ConfigError, Run, get_logger, hookimpl
+from trainhooks.specs import Scope, Status
+
+from ._media import media_of, save_file
+
+# The SDK would describe the helper, and ask a cloud's metadata address. The user's own settings win.
+_QUIET = {
+    "WANDB_SILENT": "true",
+    "WANDB_CONSOLE": "off",
+    "WANDB_ERROR_REPORTING": "false",
+    "WANDB_DISABLE_CODE": "true",
+    "WANDB_DISABLE_GIT": "true",
+    "WANDB__DISABLE_META": "true",
+    "WANDB__DISABLE_STATS": "true",
+    "WANDB__DISABLE_MACHINE_INFO": "true",
+    "WANDB__SAVE_REQUIREMENTS": "false",
+}
+_EXIT_CODES = {"completed": 0, "stopped": 0, "failed": 1, "interrupted": 255}
+
+log = get_logger("wandb")
+
+
+class Sender(Charts):
+    """The SDK never says what has arrived. So nothing counts as delivered before the end.
+
+    A second helper starts over. Online it skips the rows that the server has, which it knows by their
+    numbers. Offline it replaces the first one's folder.
+    """
+
+    def __init__(
+        self,
+        *,
+        job: str,
+        directory: str,
+        project: str | None = None,
+        entity: str | None = None,
+        name: str | None = None,
+        tags: list[str] | None = None,
+        mode: Literal["online", "offline"] | None = None,
+        **charts: Any,
+    ) -> None:
+        os.environ.update(_QUIET | dict(os.environ))
+        os.environ.pop("WANDB_SERVICE", None)  # that would be the training process's, and end with it
+        if mode:
+            os.environ["WANDB_MODE"] = mode
+        self._environment = dict(os.environ)
+        super().__init__(**charts)
+        self._id, self._directory, self._mode, self._project = job, directory, mode, project
+        self._described: dict[str, Any] = {"entity": entity, "name": name, "tags": tags}
+        self._params = self.outbox(self._send_params, 1_000)
+        self._rows = self.outbox(lambda items: _refusal_of(items[0]), 1)
+        self._count = self._on_server = 0
+
+    @hookimpl
+    def on_run_start(self, run: Run) -> None:
+        import wandb
+
+        self._number_key, claim = f"_trainhooks_{run.id[:8]}", f"trainhooks-{run.id}"
+        for unfinished in Path(self._directory).glob(f"*wandb/offline-run-*-{self._id}*/{claim}"):
+            shutil.rmtree(unfinished.parent)
+        try:
+            self._run = self._open()
+            self._on_server = self._rows_on_server()
+        except Exception as error:
+            wandb.teardown()  # else the next attempt finds the id in use
+            os.environ.update(self._environment)  # that has removed the API key
+            is_mistake = isinstance(error, wandb.errors.UsageError | wandb.errors.AuthenticationError)
+            if is_mistake or re.search(r"error 40[0134]\b", str(error)):
+                raise ConfigError(f"W&B refused the run; check the API key and the entity: {error}") from None
+            raise
+        self._claim = Path(self._run.sync_dir, claim)
+        self._claim.touch()
+        # W&B's own step counts our rows. It could not go back, as for the test of an earlier checkpoint.
+        self._run.define_metric("*", step_metric=self.axis)
+        if not self._run.offline:
+            log.info("run is live", url=self._run.url)
+
+    @hookimpl
+    def on_params(self, params: Mapping[str, Any]) -> None:
+        for name, value in params.items():
+            self._params.add(name, (name, value))
+
+    def add_metrics(self, metrics: Mapping[str, float], at: Charts.Moment, scope: Scope) -> None:
+        self._add_row(", ".join(metrics)[:200], lambda: metrics, at)
+
+    def add_artifact(self, name: str, kind: str, path: str, at: Charts.Moment) -> None:
+        def values() -> dict[str, Any]:
+            media = media_of(kind, Path(path))
+            return {name: save_file(self._run, name, Path(path), at) if media is None else media}
+
+        self._add_row(name, values, at)
+
+    def flush(self) -> bool:
+        if self._run.offline and not self._claim.exists():
+            raise ConfigError(f"the run's folder {self._claim.parent} was deleted")
+        super().flush()
+        return False
+
+    @hookimpl
+    def on_run_end(self, run: Run, status: Status, error: BaseException | None) -> None:
+        super().on_run_end(run, status, error)
+        self._run.summary[f"{run.kind}/status"] = status
+        try:
+            self._run.finish(_EXIT_CODES[status])
+        except Exception as failure:  # a second call would return as if all were well
+            raise ConfigError(f"the SDK did not finish the run: {failure}") from None
+        if self._run.offline:
+            log.info("run written; send it with `wandb sync`", path=self._run.sync_dir)
+        elif cause := _fatal_error(Path(self._run.settings.log_internal)):
+            raise ConfigError(f"the SDK gave up uploading: {cause}")
+
+    def _open(self) -> Any:
+        import wandb
+
+        settings = wandb.setup().settings  # from the environment and W&B's own files
+        has_key = wandb.login(prompt=False, verify=False)
+        if self._mode == "online" and not has_key:
+            raise wandb.errors.UsageError("there is no API key: set WANDB_API_KEY, or run `wandb login`")
+        return wandb.init(
+            id=self._id,
+            resume="allow",
+            mode=self._mode or ("online" if has_key and settings.mode == "online" else "offline"),
+            dir=self._directory,
+            project=self._project or settings.project or "uncategorized",
+            # By default, the button would interrupt the helper.
+            settings={"stop_fn": lambda: log.warning("W&B's stop button does not reach the training")},
+            **self._described,
+        )
+
+    def _rows_on_server(self) -> int:
+        import wandb
+
+        key = self._number_key
+        if self._run.offline or self._run.summary.get(key) is None:
+            return 0
+        # The summary is sent ahead of its rows, so only they are proof.
+        rows = wandb.Api().run(self._run.path).history(samples=10_000, keys=[key], pandas=False)
+        return int(max((row[key] for row in rows), default=0))
+
+    def _add_row(self, name: str, values: Callable[[], Mapping[str, Any]], at: Charts.Moment) -> None:
+        self._count += 1
+        if self._count > self._on_server:
+            self._rows.add(name, functools.partial(self._log, values, at, self._count))
+
+    def _log(self, values: Callable[[], Mapping[str, Any]], at: Charts.Moment, number: int) -> None:
+        row = {"epoch": at.epoch, **values()}
+        if self.axis in row:  # a metric of the user's
+            row[f"{self.axis}_"] = row[self.axis]
+        self._run.log({**row, self.axis: at.step, "_timestamp": at.time, self._number_key: number})
+
+    def _send_params(self, items: list[tuple[str, Any]]) -> str | None:
+        return _refusal_of(lambda: self._run.config.update(dict(items), allow_val_change=True))
+
+
+def _refusal_of(call: Callable[[], object]) -> str | None:
+    """The SDK checks its input here, and talks to the server on its own."""
+    try:
+        call()
+    except (ValueError, TypeError, AssertionError, OverflowError) as error:
+        return f"{type(error).__name__}: {error}"[:300]
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENAMETOOLONG):
+            raise
+        return error.strerror
+    return None
+
+
+def _fatal_error(sdk_log: Path) -> str | None:
+    """After an answer that it does not retry, the SDK drops all rows, and says so only in its own log."""
+    if sdk_log.exists():
+        with sdk_log.open(encoding="utf-8", errors="replace") as lines:
+            for line in lines:
+                if found := re.search(r'filestream: fatal error: ([^"]*)', line):
+                    return found[1]
+    return None
