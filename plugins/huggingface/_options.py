@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar
@@ -12,14 +13,16 @@ import pyarrow as pa
 from trainhooks import ConfigError
 from trainhooks.streams import StreamOptions
 
-FORMATS = ("parquet", "arrow", "jsonl", "json", "csv", "tsv")
+from ._json_type import JSON_VALUES
+
+FORMATS = ("parquet", "arrow", "jsonl", "json", "csv", "tsv", "text", "webdataset", "imagefolder")
 MAX_RETRIES = 100
 
-EVERYWHERE = (*(option.name for option in fields(StreamOptions)), "retries")
+EVERYWHERE = (*(option.name for option in fields(StreamOptions)), "retries", "cache", "cache_limit")
 HUB = ("config", "split", "revision", "token", "converted")
 CSV = ("encoding", "types", "delimiter", "decimal", "quotes", "skip_rows", "column_names")
 JSON = ("encoding", "types", "json_field")
-FILES = ("format", "split", "token", "storage_options", *CSV, *JSON)
+FILES = ("format", "config", "split", "token", "storage_options", *CSV, *JSON)
 LOCATION = ("format", "storage_options", *HUB)
 
 
@@ -35,6 +38,11 @@ def _is_delimiter(value: Any) -> bool:
     return isinstance(value, str) and len(value) == 1 and value.isascii() and value not in '"\r\n'
 
 
+def _is_folder(value: Any) -> bool:
+    path = os.fspath(value) if isinstance(value, str | os.PathLike) else ""
+    return bool(path) and "://" not in path and not os.path.isfile(path)
+
+
 def _is_token(value: Any) -> bool:
     # HTTP libraries quote a header that they refuse, so a stray newline would print the token.
     printable = isinstance(value, str) and value.isascii() and value.isprintable() and " " not in value
@@ -44,6 +52,8 @@ def _is_token(value: Any) -> bool:
 @dataclass(frozen=True)
 class Options(StreamOptions):
     retries: int = 6
+    cache: str | os.PathLike[str] | None = None
+    cache_limit: int | None = None
 
     config: str | None = None
     split: str | None = None
@@ -68,6 +78,8 @@ class Options(StreamOptions):
         **dict.fromkeys(["converted", "quotes"], bool),
         **dict.fromkeys(["storage_options", "types"], dict),
         **dict.fromkeys(["retries", "skip_rows"], 0),
+        "cache": (_is_folder, "the path of a local folder"),
+        "cache_limit": 1,
         "column_names": list,
         "token": (_is_token, "an access token without spaces or line breaks, or False"),
         "format": (lambda value: value in FORMATS, f"one of {', '.join(FORMATS)}"),
@@ -77,6 +89,7 @@ class Options(StreamOptions):
     }
     aliases: ClassVar[dict[str, str]] = {
         **StreamOptions.aliases,
+        "cache_dir": "cache",
         "sep": "delimiter",
         "dtype": "types",
         "field": "json_field",
@@ -87,6 +100,8 @@ class Options(StreamOptions):
     def __post_init__(self) -> None:
         if self.retries > MAX_RETRIES:
             raise ConfigError(f"retries may be at most {MAX_RETRIES}, not {self.retries}.")
+        if self.cache_limit and self.cache is None:
+            raise ConfigError("cache_limit has no effect without cache=.")
         if self.types:
             types = {column: _arrow_type(column, kind) for column, kind in self.types.items()}
             object.__setattr__(self, "types", types)
@@ -108,10 +123,12 @@ def choose_split(splits: Collection[str], split: str | None, owner: str) -> str:
 
 
 def _arrow_type(column: str, kind: Any) -> Any:
+    if isinstance(kind, str) and kind == "json":
+        return JSON_VALUES
     try:
         return kind if isinstance(kind, pa.DataType) else pa.type_for_alias(kind)
     except (TypeError, ValueError):
         raise ConfigError(
-            f"types[{column!r}] must be an Arrow type or its name, such as 'string', 'int64' or "
-            f"'float32', not {kind!r}."
+            f"types[{column!r}] must be an Arrow type or its name, such as 'string', 'float32' or "
+            f"'json', not {kind!r}."
         ) from None

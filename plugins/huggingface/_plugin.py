@@ -12,7 +12,7 @@ class HuggingFace(streams.SourcePlugin):
     """Makes `hooks.read_dataset` read Hub datasets, data files and `datasets` objects."""
 
     def __init__(self) -> None:
-        require_extra("huggingface", "datasets", "pyarrow", "charset_normalizer", "cloudpickle")
+        require_extra("huggingface", "datasets", "pyarrow", "charset_normalizer", "cloudpickle", "httpx2")
         super().__init__()
 
     @hookimpl

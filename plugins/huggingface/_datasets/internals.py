@@ -14,6 +14,9 @@ import pyarrow as pa
 from datasets import Dataset, Features, IterableDataset, List, Value
 from datasets import iterable_dataset as steps
 from datasets.arrow_writer import TypedSequence
+from datasets.data_files import _get_data_files_patterns
+from datasets.load import import_main_class
+from datasets.packaged_modules import _PACKAGED_DATASETS_MODULES
 from datasets.packaged_modules.parquet.parquet import Parquet
 from datasets.utils.sharding import _split_gen_kwargs
 
@@ -29,6 +32,16 @@ _Rebatch = steps.RebatchedArrowExamplesIterable
 _Format = steps.FormattedExamplesIterable
 _Select = steps.SelectColumnsIterable
 _Concatenation = steps.VerticallyConcatenatedMultiSourcesExamplesIterable
+
+
+def builder_class(name: str) -> Any:
+    """`load_dataset_builder` would list the files again, and count a download."""
+    return import_main_class(_PACKAGED_DATASETS_MODULES[name][0])
+
+
+def split_patterns(matching: Callable[[str], list[str]]) -> dict[str, list[str]]:
+    """The globs of each split by the Hub's conventions. The public function lists a folder for each."""
+    return {str(split): globs for split, globs in _get_data_files_patterns(matching).items()}
 
 
 def row_numbers(dataset: Dataset, span: range) -> np.ndarray[Any, Any] | None:
@@ -54,7 +67,7 @@ def encode_column(values: list[Any], feature: Any) -> tuple[pa.Array, Any]:
     if feature is not None:
         values = Features({"": feature}).encode_column(values, "")
     typed = TypedSequence(values, type=feature)
-    return pa.array(typed), typed.get_inferred_type()
+    return pa.array(typed), typed.get_inferred_type() if feature is None else feature
 
 
 def _starts_plain(value: Any) -> bool:

@@ -15,9 +15,9 @@ from trainhooks.streams import Piece, Source
 
 from .._formats.media import Media
 from .._formats.parquet import Shard, read_footers, row_groups
-from .._formats.schemas import check_columns, conform, widest
+from .._formats.schemas import conform, widest
 from .._io.files import digest, reader_threads, safe_name
-from .._io.urls import resolved_file
+from .._io.urls import Opener
 from . import internals
 from .fingerprint import describe
 from .rows import tables_from_rows
@@ -42,11 +42,10 @@ class IterableSource(Source):
     def __init__(
         self,
         dataset: IterableDataset,
-        columns: Sequence[str] | None,
-        retries: int,
+        opener: Opener,
         earlier: IterableSource | None = None,
     ) -> None:
-        self._dataset, self._columns, self._retries = dataset, columns, retries
+        self._dataset, self._opener, columns = dataset, opener, opener.options.columns
         self._epoch, self._latest = dataset.epoch, self
         self._footers: dict[tuple[str, tuple[str, ...] | None], Shard] = earlier._footers if earlier else {}
         features, tokens = dataset.features, internals.tokens(dataset)
@@ -65,6 +64,8 @@ class IterableSource(Source):
                 log.info(
                     "the dataset is read in one task, since a split could change its rows", reason=reason
                 )
+        if opener.options.cache and earlier is None and (reason or not all(part[2] for part in parts)):
+            log.warning("cache= does not cover the files that the datasets library reads itself")
         # A user's functions need not be safe to call from several threads.
         ours = reason is None and not any(internals.runs_python(step) for step, _, _ in parts)
         threads = reader_threads(any(shard.file.remote for shard in self._footers.values())) if ours else 1
@@ -79,7 +80,7 @@ class IterableSource(Source):
                 "itself, so rows would be lost. Pass the whole dataset to read_dataset."
             )
         if self._latest._epoch != self._dataset.epoch:
-            self._latest = IterableSource(self._dataset, self._columns, self._retries, self)
+            self._latest = IterableSource(self._dataset, self._opener, self)
         return self._latest
 
     def _identity(self) -> str:
@@ -96,7 +97,7 @@ class IterableSource(Source):
         features = builder.info.features
         wanted = tuple(name for name in features if name in (columns or [name])) or tuple(features)
         unread = list(dict.fromkeys(url for url, _ in files if (url, wanted) not in self._footers))
-        opened = [resolved_file(url, builder.token, builder.storage_options, self._retries) for url in unread]
+        opened = [self._opener.file(url, builder.storage_options, builder.token) for url in unread]
         self._footers.update(
             zip([(url, wanted) for url in unread], read_footers(opened, wanted), strict=True)
         )
@@ -196,11 +197,7 @@ def _run(tree: Any, output: _Output, name: str, *, splittable: bool) -> Iterator
         )
         return
     for table in _merge_small(tables):
-        if output.schema is not None:
-            table = conform(table, output.schema, name)
-        elif output.columns is not None:
-            check_columns(output.columns, table.schema.names)
-            table = table.select(output.columns)
+        table = conform(table, output.schema or widest([(name, table.schema)], output.columns), name)
         yield output.media.embed(table) if output.media else table
 
 

@@ -13,8 +13,9 @@ from trainhooks import ConfigError
 from trainhooks.streams import Piece, Source, take_rows
 
 from .._formats.media import Media
-from .._formats.schemas import widest
+from .._formats.schemas import conform, widest
 from .._io.files import TABLE_BYTES, digest, reader_threads
+from .._io.urls import Opener
 from .._options import Options
 from .internals import row_numbers
 from .iterables import IterableSource
@@ -34,7 +35,7 @@ def open_object(dataset: Any, options: Options) -> Source:
     else:
         options.allow([], "a dataset object")
     if isinstance(dataset, datasets.IterableDataset):
-        return IterableSource(dataset, options.columns, options.retries)
+        return IterableSource(dataset, Opener(options))
     return _open_indexed(dataset, options.columns)
 
 
@@ -84,11 +85,13 @@ class _Slice(Piece):
         numbers = row_numbers(self._dataset, self._span)
         if numbers is None:
             table = table.slice(self._span.start, len(self._span)).combine_chunks()
-        else:
+        elif table.schema.types == self._schema.types:
             table = take_rows(table, numbers)
+        else:  # view types, of which Arrow can only take slices
+            table = pa.concat_tables(table.slice(at, 1) for at in numbers.tolist()).combine_chunks()
         media = Media.in_features(self._dataset.features, {})
         table = media.embed(table) if media else table
-        yield pa.Table.from_arrays(table.columns, schema=self._schema)
+        yield conform(table, self._schema, self.name)
 
     def detached(self) -> Piece:
         return _Held(list(self.tables()))

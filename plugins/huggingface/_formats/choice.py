@@ -9,15 +9,25 @@ from .._io.files import File
 from .._options import LOCATION, Options
 from .arrow import Arrow
 from .csv import Csv
+from .images import open_images
 from .json import Json
 from .names import format_of
 from .parquet import open_parquet
 from .sequential import Format, open_sequential
+from .text import Text
+from .webdataset import WebDataset
 
-_SEQUENTIAL: dict[str, Callable[[Options], Format]] = {"arrow": Arrow, "csv": Csv, "json": Json}
+_SEQUENTIAL: dict[str, Callable[[Options], Format]] = {
+    "arrow": Arrow,
+    "csv": Csv,
+    "json": Json,
+    "text": Text,
+    "webdataset": WebDataset,
+}
 
 
-def open_files(files: Sequence[File], options: Options) -> Source:
+def open_files(files: Sequence[File], options: Options, beside: Sequence[File] = ()) -> Source:
+    """`beside` is all that the files' folder holds, in any split."""
     examples = {options.format or format_of(file.name): file.name for file in files}
     if None in examples:
         raise ConfigError(f"The format of {examples[None]} does not show in its name. Pass format=.")
@@ -29,8 +39,11 @@ def open_files(files: Sequence[File], options: Options) -> Source:
         )
     kind = str(kinds.pop())
     if kind == "parquet":
-        options.allow(LOCATION, "Parquet")
-        return open_parquet(files, options.columns)
+        options.allow([*LOCATION, "types"], "Parquet")
+        return open_parquet(files, options)
+    if kind == "imagefolder":
+        options.allow(LOCATION, "images")
+        return open_images(files, beside or files, options, open_files)
     reader = _SEQUENTIAL[kind](options)
     options.allow([*LOCATION, *reader.option_names], f"{kind.upper()} files")
     return open_sequential(files, reader, options)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial, reduce
+from itertools import islice
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,9 +16,9 @@ from .._io import decoding
 from .._io.files import File
 from .._options import CSV, Options
 from . import csv_cells
-from .csv_layout import Layout, detect_layout, whole_records
-from .schemas import check_columns, widest
-from .sequential import SAMPLE_BYTES, Scan, check_no_new_column, with_declared
+from .csv_layout import Layout, detect_layout, lines_of, whole_records
+from .schemas import check_columns, widest, with_declared
+from .sequential import SAMPLE_BYTES, Scan, check_no_new_column
 
 log = get_logger(__name__)
 
@@ -32,12 +33,15 @@ class Csv:
         options, layout = self._options, self._layout(file, limit)
         columns: dict[str, csv_cells.Spellings] = {name: {} for name in layout.names if name}
         rows, nbytes, complete = 0, 0, True
+        strays: dict[str, str] = {}
         for table in _cells(file, layout):
             for name, cells in zip(table.schema.names, table.columns, strict=True):
                 found = columns.setdefault(name, {})
                 wanted = name in (options.columns or [name]) and name not in (options.types or ())
                 if wanted and "text" not in found:
                     found.update(csv_cells.spellings(cells))
+                    if cell := csv_cells.stray_cell(cells, found):
+                        strays[name] = cell
             rows, nbytes = rows + table.num_rows, nbytes + table.nbytes
             if nbytes > limit:
                 complete = False
@@ -47,11 +51,8 @@ class Csv:
             log.warning(
                 "commas in numbers are read as decimal marks; decimal='.' keeps them text", file=file.name
             )
-        for name, found in columns.items():
-            if cell := csv_cells.near_number(found):
-                log.warning(
-                    "a column with numbers is read as text", file=file.name, column=name, because=cell[:32]
-                )
+        if strays:
+            _report(strays, file, layout)
         kinds = {name: csv_cells.kinds(found, decimal) for name, found in columns.items()}
         return Scan(kinds, (layout, decimal, complete), *((rows, nbytes) if complete else ()))
 
@@ -106,6 +107,19 @@ class Csv:
         return detect_layout(sample.rstrip("\x1a"), file.name, encoding, self._options)
 
 
+def _report(strays: Mapping[str, str], file: File, layout: Layout) -> None:
+    with decoding.opened(file, layout.encoding) as text:
+        lines = lines_of(strays, islice(text, layout.skipped_lines, None), layout)
+    for name, cell in strays.items():
+        log.warning(
+            "a column with numbers is read as text",
+            file=file.name,
+            column=name,
+            because=cell[:32],
+            line=lines.get(name),
+        )
+
+
 def _cells(file: File, layout: Layout) -> Iterator[pa.Table]:
     """The file's rows as text, without blank ones. An empty cell is null."""
     if not layout.names:
@@ -152,6 +166,13 @@ def _parse(block: bytes, layout: Layout, name: str) -> pa.Table:
             f"A row of {name} has {misfits[0].actual_columns} cells, and the header has {len(names)}: "
             f"{misfits[0].text[:80]!r}. Mend the row, or pass delimiter= if it is not {layout.delimiter!r}."
         ) from None
+    if layout.spaced:
+        trimmed = [
+            pc.replace_substring_regex(column, "^ ", "", max_replacements=1) for column in table.columns[1:]
+        ]
+        table = pa.table(
+            [table[0], *(pc.if_else(pc.equal(one, ""), None, one) for one in trimmed)], names=names
+        )
     if all(column.null_count for column in table.columns):
         table = table.filter(reduce(pc.or_, map(pc.is_valid, table.columns)))
     # Spreadsheets pad rows with columns that have neither a heading nor a value.

@@ -97,11 +97,13 @@ def kinds(found: Spellings, decimal: str) -> set[str]:
     return {meanings.get(spelling, "text") for spelling in found}
 
 
-def near_number(found: Spellings) -> str | None:
-    """A cell such as $5 or #DIV/0! that makes text of a column in which the other cells may be numbers."""
+def stray_cell(cells: pa.ChunkedArray, found: Spellings) -> str | None:
+    """A cell such as Total, kg or $5 that makes text of a column in which the other cells are numbers."""
     cell = found.get("text", "")
-    has_numbers = found.keys() & {"whole", "point", "comma"}
-    return cell if has_numbers and not cell.isdigit() and re.search(r"^#|\d", cell[:32]) else None
+    if not cell or cell.isdigit() or not found.keys() - {"text", "missing", "boolean", "infinite"}:
+        return None
+    others = pc.sum(pc.invert(_match(pc.utf8_trim_whitespace(cells), "|".join(_SPELLINGS.values())))).as_py()
+    return cell if others <= max(len(cells) // 20, 2) or re.search(r"^#|\d", cell[:32]) else None
 
 
 def column_type(found: set[str]) -> pa.DataType:

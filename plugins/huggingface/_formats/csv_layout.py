@@ -6,10 +6,11 @@ import csv
 import io
 import re
 from collections import Counter
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from trainhooks import ConfigError, get_logger
 
@@ -32,6 +33,7 @@ class Layout:
     names: tuple[str, ...]  # empty for a column without a heading
     skipped_lines: int  # up to the first row of data
     quotes: bool = True  # whether a quote at the start of a cell encloses it
+    spaced: bool = False  # whether a space follows each delimiter
 
 
 class _Row(NamedTuple):
@@ -101,7 +103,30 @@ def detect_layout(sample: str, name: str, encoding: str, options: Options) -> La
             file=name,
             header_line=header.end_line,
         )
-    return Layout(encoding, reading.delimiter, names, header.end_line, quotes[reading.delimiter])
+    # After a space, a quote does not enclose a cell, so such a file is left as it is.
+    cells = [cell for row in reading.table for cell in row.cells[1:] if cell]
+    spaced = bool(cells) and all(cell[0] == " " and cell[1:2] != '"' for cell in cells)
+    return Layout(encoding, reading.delimiter, names, header.end_line, quotes[reading.delimiter], spaced)
+
+
+def lines_of(cells: Mapping[str, str], text: Iterable[str], layout: Layout) -> dict[str, int]:
+    """The line on which each of these columns first has this cell."""
+    reader = _reader(text, layout.delimiter, layout.quotes)
+    sought = {at: name for at, name in enumerate(layout.names) if name in cells}
+    lines: dict[str, int] = {}
+    with suppress(csv.Error):
+        while sought and (row := next(reader, None)) is not None:
+            for at in [at for at in sought if row[at:] and row[at].strip() == cells[sought[at]]]:
+                lines[sought.pop(at)] = layout.skipped_lines + reader.line_num
+    return lines
+
+
+def _reader(lines: Iterable[str], delimiter: str, quotes: bool) -> Any:
+    """Only the shape matters here, and the csv module refuses long cells."""
+    plain = rf'[^"{re.escape(delimiter)}\r\n]'
+    long = re.compile(f"(?<!{plain})({plain}{{999}}){plain}+")
+    shortened = (long.sub(r"\1", line) if len(line) > 999 else line for line in lines)
+    return csv.reader(shortened, delimiter=delimiter, quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE)
 
 
 def whole_records(delimiter: str, quotes: bool, text: str) -> int:
@@ -124,14 +149,7 @@ def _has_quoting(sample: str, delimiter: str) -> bool:
 
 
 def _read(lines: list[str], first: int, delimiter: str, quotes: bool, options: Options) -> _Reading | None:
-    # Only the shape matters here, and the csv module refuses long cells.
-    shortened = (
-        re.sub(rf'([^"{re.escape(delimiter)}\r\n]{{999}})[^"{re.escape(delimiter)}\r\n]+', r"\1", line)
-        for line in lines[first:]
-    )
-    reader = csv.reader(
-        shortened, delimiter=delimiter, quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
-    )
+    reader = _reader(lines[first:], delimiter, quotes)
     rows: list[_Row] = []
     with suppress(csv.Error):  # judge by the rows so far; the full read reports what is wrong
         rows.extend(_Row(cells, first + reader.line_num) for cells in islice(reader, SAMPLED_ROWS))

@@ -3,32 +3,26 @@
 from __future__ import annotations
 
 import json
-import re
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from itertools import chain
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.json
 
-from trainhooks import ConfigError
+from trainhooks import ConfigError, get_logger
 
 from .._io import decoding
 from .._io.files import File
+from .._json_type import JSON_VALUES
 from .._options import JSON, Options
+from .json_values import Block, parse
 from .names import format_of
-from .schemas import conform, widest
-from .sequential import SAMPLE_BYTES, Scan, check_no_new_column, with_declared
+from .schemas import check_columns, conform, widest
+from .sequential import SAMPLE_BYTES, Scan, check_no_new_column
 
-MAX_DEPTH = 64
+log = get_logger(__name__)
+
 MAX_DOCUMENT_CHARS = 256 << 20
 RECORDS_PER_BLOCK = 4096
-
-_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
-_BRACKETS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff"), bytes(set(range(256)) - set(b"[{]}"))
 
 
 class Json:
@@ -40,73 +34,102 @@ class Json:
     def scan(self, file: File, limit: int) -> Scan:
         encoding = self._options.encoding or decoding.detect_encoding(file, limit)
         schemas, rows, nbytes = [], 0, 0
-        for table in self._parsed(file, encoding):
-            schemas.append((file.name, table.schema))
-            rows, nbytes = rows + table.num_rows, nbytes + table.nbytes
+        for _, table, size in self._parsed(file, encoding, self._options.types or {}, lambda _: True):
+            schemas.append(table.schema)
+            rows, nbytes = rows + table.num_rows, nbytes + size
             if nbytes > limit:
                 return Scan(schemas, encoding)
         return Scan(schemas, encoding, rows, nbytes)
 
     def schema(self, scans: Sequence[tuple[str, Scan]], complete: bool) -> pa.Schema:
         options = self._options
-        found = [(name, schema) for _, scan in scans for name, schema in scan.found]
+        found = [(name, schema) for name, scan in scans for schema in scan.found]
+        seen: dict[str, set[pa.DataType]] = {}
+        for _, schema in found:
+            for field in schema:
+                seen.setdefault(field.name, set()).add(field.type)
         if complete:
-            widest(found, list(options.types or ()))  # refuses a type for a column that is not there
-        found.append(("types=", pa.schema([])))
-        return widest([(name, with_declared(schema, options)) for name, schema in found], options.columns)
+            check_columns(options.types, list(seen))
+        types = {name: JSON_VALUES for name, kinds in seen.items() if _need_json(kinds)} | dict(
+            options.types or {}
+        )
+        found = [
+            (name, pa.schema({one.name: types.get(one.name, one.type) for one in schema}))
+            for name, schema in found
+        ]
+        return widest([*found, ("types=", pa.schema(options.types or {}))], options.columns)
 
     def tables(self, file: File, layout: str | None, schema: pa.Schema) -> Iterator[pa.Table]:
         encoding = layout or self._options.encoding or decoding.detect_encoding(file, SAMPLE_BYTES)
-        for table in self._parsed(file, encoding):
+        types = {one.name: one.type for one in schema if one.type == JSON_VALUES} | dict(
+            self._options.types or {}
+        )
+        filled: set[str] = set()
+
+        def fill(name: str) -> bool:
+            if name not in filled:
+                filled.add(name)
+                log.warning(
+                    "objects past the scanned data lack keys, which are read as null; declare the column "
+                    "as 'json' in types= to get them as written",
+                    file=file.name,
+                    column=name,
+                )
+            return False
+
+        for block, table, _ in self._parsed(file, encoding, types, fill):
             check_no_new_column(table.schema.names, schema, self._options, file.name)
-            # A cast alone would drop a struct's new keys, and turn numbers into text.
-            inferred = [name for name in schema.names if name not in (self._options.types or ())]
-            for field in widest([("the scanned data", schema), (file.name, table.schema)], inferred):
+            for field in table.schema:
+                if field.name in types or field.name not in schema.names:
+                    continue
                 known = schema.field(field.name).type
-                if inferred and field.type != known and not pa.types.is_floating(field.type):
+                # A cast alone would drop a struct's new keys, and turn numbers into text.
+                wider = _widened(known, field.type)
+                if wider is None or (wider != known and not pa.types.is_floating(wider)):
                     raise ValueError(
-                        f"Column {field.name!r} of {file.name} is {field.type}, and was {known} in the "
-                        "scanned part of the data. Declare its type with types=."
+                        f"Column {field.name!r} is {field.type} in or after {block.place(0)}, and was "
+                        f"{known} in the scanned data. Declare it with types=; 'json' holds any value."
                     )
+                if _need_json({known, field.type}):
+                    fill(field.name)
             yield conform(table, schema, file.name)
 
-    def _parsed(self, file: File, encoding: str) -> Iterator[pa.Table]:
+    def _parsed(
+        self, file: File, encoding: str, types: Mapping[str, pa.DataType], uneven: Callable[[str], bool]
+    ) -> Iterator[tuple[Block, pa.Table, int]]:
         with decoding.opened(file, encoding) as text:
-            for block in self._lines(text, file.name):
-                if block.strip():
-                    yield self._parse(block.encode(), file.name)
+            for block in self._blocks(text, file.name):
+                if block.text.strip():
+                    yield block, *parse(block, self._options.columns, types, uneven)
 
-    def _lines(self, text: Any, name: str) -> Iterator[str]:
-        """Blocks of JSON Lines, whichever way the file is written."""
-        start = text.readline(decoding.MAX_RECORD_CHARS)
+    def _blocks(self, text: Any, name: str) -> Iterator[Block]:
+        """JSON Lines, whichever way the file is written."""
+        line, start = 1, text.readline(decoding.MAX_RECORD_CHARS + 1)
         while start.isspace():
-            start = text.readline(decoding.MAX_RECORD_CHARS)
-        second = text.readline(decoding.MAX_RECORD_CHARS)
-        is_record = start.lstrip().startswith("{") and start.rstrip().endswith("}")
+            line, start = line + 1, text.readline(decoding.MAX_RECORD_CHARS + 1)
         said_lines = (self._options.format or format_of(name)) == "jsonl"
+        overlong = len(start.rstrip("\n")) > decoding.MAX_RECORD_CHARS
+        second = "" if overlong else text.readline(decoding.MAX_RECORD_CHARS)
+        is_record = start.lstrip().startswith("{") and (start.rstrip().endswith("}") or overlong)
         if is_record and (said_lines or second.strip()) and not self._options.json_field:
-            rest = decoding.blocks(text, name, lambda held: held.rfind("\n") + 1)
-            return chain([start + second + next(rest, "")], rest)
+            blocks = decoding.line_blocks(text, name, line, start + second)
+            return (Block(lines, name, first) for first, lines in blocks)
         document = start + second + text.read(MAX_DOCUMENT_CHARS)
         if len(document) > MAX_DOCUMENT_CHARS:
+            if said_lines and start.lstrip().startswith("{") and len(start.strip()) > 1:
+                list(Block(start, name, line).values())  # a broken first line is the likelier cause
             raise ValueError(
                 f"{name} is one JSON document of over 256 million characters. Save it as JSON Lines."
             )
-        records = self._records(document, name)
+        records = self._records(Block(document, name, line), lines=said_lines and start.lstrip()[:2] == '{"')
         return (
-            "\n".join(map(json.dumps, records[at : at + RECORDS_PER_BLOCK]))
+            Block("\n".join(map(json.dumps, records[at : at + RECORDS_PER_BLOCK])), name, at + 1, "record")
             for at in range(0, len(records), RECORDS_PER_BLOCK)
         )
 
-    def _records(self, document: str, name: str) -> list[Any]:
-        _check_depth(document.encode(), name)
-        values, at, decoder, gap = [], 0, json.JSONDecoder(), re.compile(r"[\s\x1a]*")
-        try:
-            while (at := gap.match(document, at).end()) < len(document):  # type: ignore[union-attr]
-                value, at = decoder.raw_decode(document, at)
-                values.append(value)
-        except ValueError as error:
-            raise ValueError(f"{name} is not valid JSON: {error}") from error
+    def _records(self, document: Block, *, lines: bool) -> list[Any]:
+        document.checked_bytes()
+        name, values = document.file, [value for _, value in document.values(lines=lines)]
         only = values[0] if len(values) == 1 else None
         field = self._options.json_field
         lists = [key for key, one in only.items() if _are_records(one)] if isinstance(only, dict) else []
@@ -120,70 +143,36 @@ class Json:
                 )
             only = only[field]
         records = only if isinstance(only, list) else values
-        if records and not _are_records(records):
-            raise ValueError(f'The rows of {name} must be JSON objects, such as {{"text": "..."}}.')
-        return records
-
-    def _parse(self, block: bytes, name: str) -> pa.Table:
-        _check_depth(block, name)
-        try:
-            table = _read(block, None)
-            # Arrow takes strings that look like dates for timestamps.
-            as_text = pa.schema([field.with_type(_without_dates(field.type)) for field in table.schema])
-            table = table if as_text == table.schema else _read(block, as_text)
-        except pa.ArrowInvalid as error:
-            if b"NaN" in block or b"Infinity" in block:  # not JSON, but Python writes them
-                with suppress(ValueError, TypeError, OverflowError):
-                    records = [json.loads(line) for line in block.splitlines() if line.strip()]
-                    return pa.Table.from_struct_array(pa.array(records))
+        if all(isinstance(one, str) for one in records):
+            return [{"text": one} for one in records]
+        if not _are_records(records):
             raise ValueError(
-                f"{name} is not valid JSON Lines with one type for each key: {error} (rows are counted "
-                f"within the block that starts {block[:60].decode(errors='replace')!r})."
-            ) from error
-        _check_exact(table, block, name)
-        return table
+                f'The rows of {name} must be JSON objects, such as {{"text": "..."}}, or strings.'
+            )
+        return records
 
 
 def _are_records(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(one, dict) for one in value)
 
 
-def _read(block: bytes, schema: pa.Schema | None) -> pa.Table:
-    reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1)
-    parsing = pyarrow.json.ParseOptions(explicit_schema=schema)
-    return pyarrow.json.read_json(pa.BufferReader(block), reading, parsing)
+def _need_json(kinds: set[pa.DataType], *, nested: bool = False) -> bool:
+    """Whether the types that one column has in several blocks hold its values only as JSON."""
+    kinds = kinds - {pa.null()}
+    if len(kinds) < 2:
+        return JSON_VALUES in kinds
+    if all(map(pa.types.is_list, kinds)):
+        return _need_json({kind.value_type for kind in kinds}, nested=True)
+    if all(map(pa.types.is_struct, kinds)):
+        keys, *others = {frozenset(kind.names) for kind in kinds}
+        return bool(others) or any(_need_json({one[key].type for one in kinds}, nested=True) for key in keys)
+    if kinds == {pa.int64(), pa.float64()}:
+        return False
+    return nested or JSON_VALUES in kinds or any(map(pa.types.is_nested, kinds))
 
 
-def _without_dates(kind: pa.DataType) -> pa.DataType:
-    if pa.types.is_timestamp(kind):
-        return pa.string()
-    if pa.types.is_list(kind):
-        return pa.list_(_without_dates(kind.value_type))
-    if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(_without_dates(field.type)) for field in kind])
-    return kind
-
-
-def _check_depth(content: bytes, name: str) -> None:
-    """Parsers recurse, and Arrow's would crash the process."""
-
-    def depth(text: bytes) -> int:
-        levels = np.frombuffer(text.translate(*_BRACKETS), np.int8).cumsum(dtype=np.int32)
-        return int((levels - np.minimum.accumulate(np.minimum(levels, 0))).max(initial=0))
-
-    # Brackets in strings count in the first, quick look.
-    if depth(content) > MAX_DEPTH and depth(_STRING.sub(b"", content)) > MAX_DEPTH:
-        raise ValueError(f"{name} nests deeper than {MAX_DEPTH} levels. Flatten it.")
-
-
-def _check_exact(table: pa.Table, block: bytes, name: str) -> None:
-    """Arrow rounds a whole number to a float when it is too long, or shares a column with fractions."""
-    for column, values in zip(table.schema.names, table.columns, strict=True):
-        if pa.types.is_floating(values.type) and (pc.max(pc.abs(values)).as_py() or 0) >= 2**53:
-            for line in block.splitlines():
-                value = json.loads(line).get(column) if line.strip() else None
-                if isinstance(value, int) and abs(value) > 2**53:
-                    raise ValueError(
-                        f"Column {column!r} of {name} holds {value}, which its type, float64, would round. "
-                        "Save such numbers as strings."
-                    )
+def _widened(known: pa.DataType, kind: pa.DataType) -> pa.DataType | None:
+    try:
+        return widest([("", pa.schema({"": one})) for one in (known, kind)]).field(0).type
+    except ValueError:
+        return None

@@ -9,6 +9,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+MEDIA_TYPE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+
 
 @dataclass(frozen=True)
 class Media:

@@ -4,19 +4,25 @@ import re
 
 from .._io.files import safe_name
 
-_SUFFIX = re.compile(
-    r"\.(parquet|parq|pq|arrow|feather|ipc|jsonl|ndjson|json|csv|tsv|tab)(\.(gz|gzip|bz2|xz|zst|zstd|lz4|zip))?$"
-)
-_FORMATS = {
-    "parq": "parquet",
-    "pq": "parquet",
-    "feather": "arrow",
-    "ipc": "arrow",
-    "ndjson": "jsonl",
-    "tab": "tsv",
+# A folder is read as text, tars or images only if it holds none of these.
+TABLE_FORMATS = ("parquet", "arrow", "jsonl", "json", "csv", "tsv")
+
+_SUFFIX = re.compile(r"\.(\w+?)(\.(gz|gzip|bz2|xz|zst|zstd|lz4|zip))?$")
+_SUFFIXES = {
+    "parquet": "parquet parq pq",
+    "arrow": "arrow feather ipc",
+    "jsonl": "jsonl ndjson",
+    "json": "json",
+    "csv": "csv",
+    "tsv": "tsv tab",
+    "text": "txt",
+    "webdataset": "tar tgz",
+    "imagefolder": "jpg jpeg png webp bmp gif tif tiff avif jp2 ppm pgm",
 }
+_FORMATS = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
 
 
 def format_of(location: str) -> str | None:
-    found = _SUFFIX.search((safe_name(location) if "://" in location else location).lower())
-    return found and _FORMATS.get(found[1], found[1])
+    name = (safe_name(location) if "://" in location else location).lower()
+    found = _SUFFIX.search(name.rpartition("/")[2])
+    return found and _FORMATS.get(found[1])

@@ -12,11 +12,12 @@ import pyarrow.parquet as pq
 from trainhooks.streams import Piece, Source
 
 from .._io.files import TABLE_BYTES, File, digest, look_at, reader_threads
+from .._options import Options
 from .media import Media
-from .schemas import conform, widest
+from .schemas import check_columns, conform, widest, with_declared
 
 FOOTER_THREADS = 16
-KEPT_FOOTER_BYTES = 32 << 20  # for all files together; past it, a footer is fetched when needed
+KEPT_FOOTER_BYTES = 32 << 20  # for all files together; past it, a footer is read again when needed
 JOINED_BYTES = 2 * TABLE_BYTES
 PREFETCHED_BYTES = 8 * TABLE_BYTES
 
@@ -30,7 +31,9 @@ class Shard:
     columns: list[str]
     groups: list[tuple[int, int]]  # the rows and the bytes of each row group
     footer: pq.FileMetaData | None
+    footer_bytes: int
     fingerprint: str
+    int96: list[str]  # the columns that hold such timestamps
 
 
 def read_footers(files: Sequence[File], columns: Sequence[str] | None) -> list[Shard]:
@@ -40,15 +43,14 @@ def read_footers(files: Sequence[File], columns: Sequence[str] | None) -> list[S
 
 def _read_footer(file: File, columns: Sequence[str] | None, keep: int) -> Shard:
     tail = file.tail()
+    file.refuse_pointer(tail)
     length = int.from_bytes(tail[-8:-4], "little") + 8
     if not tail.endswith(b"PAR1") or length > file.size:
-        pointer = tail.startswith(b"version https://git-lfs")
-        why = (
-            "a Git LFS pointer: run `git lfs pull`" if pointer else "cut short, compressed or another format"
+        raise ValueError(
+            f"{file.name} is not a whole Parquet file. It is cut short, compressed or another format."
         )
-        raise ValueError(f"{file.name} is not a whole Parquet file. It is {why}.")
-    content = tail if length <= len(tail) else file.fetch(file.size - length, file.size)
-    parquet = pq.ParquetFile(pa.BufferReader(content))
+    fingerprint = file.fingerprint(tail)
+    parquet = _parsed_footer(file, fingerprint, length, tail, noted=length > min(keep, len(tail)))
     footer, schema = parquet.metadata, parquet.schema_arrow
     chosen = [name for name in schema.names if columns is None or name in columns]
     prefixes = tuple(f"{name}." for name in chosen)
@@ -60,7 +62,20 @@ def _read_footer(file: File, columns: Sequence[str] | None, keep: int) -> Shard:
     # Looking at every column of every row group would take seconds for a wide file.
     scale = _decoded_bytes(largest, leaves) / max(largest.total_byte_size, 1) if largest else 0
     groups = [(group.num_rows, round(group.total_byte_size * scale)) for group in stored]
-    return Shard(file, schema, chosen, groups, footer if length <= keep else None, file.fingerprint(tail))
+    int96 = [f"{one.path}." for one in map(footer.schema.column, leaves) if one.physical_type == "INT96"]
+    timed = [name for name in chosen if any(path.startswith(f"{name}.") for path in int96)]
+    return Shard(file, schema, chosen, groups, footer if length <= keep else None, length, fingerprint, timed)
+
+
+def _parsed_footer(file: File, fingerprint: str, length: int, tail: bytes, *, noted: bool) -> pq.ParquetFile:
+    """A footer that is `noted` comes from the server once, and from the disk after that."""
+
+    def fetch() -> bytes:
+        rest = file.fetch(file.size - length, file.size - len(tail)) if length > len(tail) else b""
+        return rest + tail[-length:]
+
+    content = file.notes.once(digest(file.name, fingerprint), fetch) if noted and file.notes else fetch()
+    return pq.ParquetFile(pa.BufferReader(content))
 
 
 def _decoded_bytes(group: pq.RowGroupMetaData, leaves: Sequence[int]) -> int:
@@ -101,13 +116,43 @@ class RowGroups(Piece):
         at_once = shard.file.remote and self.nbytes <= PREFETCHED_BYTES
         buffer = 0 if at_once else TABLE_BYTES if shard.file.remote else 1 << 20
         rows = min(max(self.rows * TABLE_BYTES // max(self.nbytes, 1), 1), 65_536)
-        with shard.file.open() as file:
-            parquet = pq.ParquetFile(file, metadata=shard.footer, pre_buffer=at_once, buffer_size=buffer)
-            for batch in parquet.iter_batches(rows, list(self._groups), shard.columns, use_threads=False):
-                table = pa.Table.from_batches([batch])
-                if self._schema is not None:
-                    table = conform(table, self._schema, self.name)
-                yield self._media.embed(table) if self._media else table
+        footer = (
+            shard.footer
+            or _parsed_footer(shard.file, shard.fingerprint, shard.footer_bytes, b"", noted=True).metadata
+        )
+
+        def read(columns: list[str], unit: str) -> Iterator[pa.Table]:
+            with shard.file.open() as file:
+                parquet = pq.ParquetFile(
+                    file,
+                    metadata=footer,
+                    pre_buffer=at_once,
+                    buffer_size=buffer,
+                    coerce_int96_timestamp_unit=unit,
+                )
+                for batch in parquet.iter_batches(rows, list(self._groups), columns, use_threads=False):
+                    yield pa.Table.from_batches([batch])
+
+        # In nanoseconds, Arrow wraps INT96 timestamps around without a word. Microseconds hold them all.
+        known = self._schema or shard.schema
+        fine = any("timestamp[ns" in str(known.field(name).type) for name in shard.int96)
+        for coarse in read(shard.int96, "us") if fine else ():
+            for name in shard.int96:
+                _check_in_range(coarse[name], shard.schema.field(name), self.name)
+        for table in read(shard.columns, "ns" if fine else "us"):
+            if self._schema is not None:
+                table = conform(table, self._schema, self.name)
+            yield self._media.embed(table) if self._media else table
+
+
+def _check_in_range(column: pa.ChunkedArray, field: pa.Field, origin: str) -> None:
+    try:
+        column.cast(field.type)
+    except pa.ArrowInvalid:
+        raise ValueError(
+            f"Column {field.name!r} of {origin} has an INT96 timestamp outside the years 1677 to 2262, which "
+            f"nanoseconds cannot hold. Read the files with types={{{field.name!r}: 'timestamp[us]'}}."
+        ) from None
 
 
 def row_groups(
@@ -120,9 +165,10 @@ def row_groups(
     return [RowGroups(shard, range(at, at + 1), schema, media) for at in filled]
 
 
-def open_parquet(files: Sequence[File], columns: Sequence[str] | None) -> Source:
-    shards = read_footers(files, columns)
-    schema = widest([(shard.file.name, shard.schema) for shard in shards], columns)
+def open_parquet(files: Sequence[File], options: Options) -> Source:
+    shards = read_footers(files, options.columns)
+    check_columns(options.types, list(dict.fromkeys(name for one in shards for name in one.schema.names)))
+    schema = widest([(one.file.name, with_declared(one.schema, options)) for one in shards], options.columns)
     media = Media.in_schema(shards[0].schema)
     pieces = [piece for shard in shards for piece in row_groups(shard, schema, media)]
     identity = digest([shard.fingerprint for shard in shards])

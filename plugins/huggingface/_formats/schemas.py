@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import difflib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import pyarrow as pa
 
 from trainhooks import ConfigError
+
+from .._options import Options
+
+_VIEWS = {"string_view": pa.string(), "binary_view": pa.binary()}
 
 
 def widest(schemas: Iterable[tuple[str, pa.Schema]], columns: Sequence[str] | None = None) -> pa.Schema:
@@ -31,13 +35,35 @@ def widest(schemas: Iterable[tuple[str, pa.Schema]], columns: Sequence[str] | No
                     f"Column {field.name!r} of {origin} holds pickled objects, which can run code when "
                     "read. Leave it out with columns=."
                 )
-            field = field.with_nullable(True)  # another shard may lack the column
+            # Another shard may lack the column, and Arrow cannot reorder the rows of its view types.
+            field = field.with_nullable(True).with_type(with_leaves(field.type, _without_view))
             known = fields.get(field.name)
             wider = field if known is None else _wider(known, origins[field.name], field, origin)
             if known is None or wider != known:
                 fields[field.name], origins[field.name] = wider, origin
     check_columns(columns, list(names))
     return pa.schema([fields[name] for name in columns or fields])
+
+
+def with_leaves(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
+    """The type with `change` applied to all that its lists, maps and structs hold."""
+
+    def changed(field: pa.Field) -> pa.Field:
+        return field.with_type(with_leaves(field.type, change))
+
+    if pa.types.is_struct(kind):
+        return pa.struct(map(changed, kind))
+    if pa.types.is_map(kind):
+        return pa.map_(changed(kind.key_field), changed(kind.item_field), kind.keys_sorted)
+    if pa.types.is_large_list(kind):
+        return pa.large_list(changed(kind.value_field))
+    if pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
+        return pa.list_(changed(kind.value_field), getattr(kind, "list_size", -1))
+    return change(kind)
+
+
+def _without_view(kind: pa.DataType) -> pa.DataType:
+    return _VIEWS.get(str(kind), kind)
 
 
 def _wider(known: pa.Field, known_origin: str, field: pa.Field, origin: str) -> pa.Field:
@@ -51,7 +77,7 @@ def _wider(known: pa.Field, known_origin: str, field: pa.Field, origin: str) -> 
     except pa.ArrowException:
         wider = None
     # Arrow would turn text into bytes to match a binary column.
-    if wider is None or (not _is_text(wider.type) and any(_is_text(one.type) for one in pair)):
+    if wider is None or (not is_text(wider.type) and any(is_text(one.type) for one in pair)):
         raise ValueError(
             f"Column {field.name!r} is {known.type} in {known_origin} and {field.type} in {origin}, and no "
             "type holds both. Give it one type, or leave it out with columns=."
@@ -59,7 +85,7 @@ def _wider(known: pa.Field, known_origin: str, field: pa.Field, origin: str) -> 
     return wider
 
 
-def _is_text(kind: pa.DataType) -> bool:
+def is_text(kind: pa.DataType) -> bool:
     return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
 
 
@@ -91,3 +117,11 @@ def check_distinct(names: Sequence[str], origin: str) -> None:
     for name, count in Counter(names).items():
         if count > 1:
             raise ValueError(f"{origin} has {count} columns named {name!r}. Give each its own name.")
+
+
+def with_declared(schema: pa.Schema, options: Options) -> pa.Schema:
+    """The schema with the types that the user gave."""
+    for name, kind in (options.types or {}).items():
+        at = schema.get_field_index(name)
+        schema = schema.append(pa.field(name, kind)) if at < 0 else schema.set(at, pa.field(name, kind))
+    return schema

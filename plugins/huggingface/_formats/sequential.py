@@ -1,11 +1,11 @@
-"""Files that can only be read from start to end: CSV, JSON and Arrow. Each file is one piece.
+"""Files that can only be read from start to end: CSV, JSON, text, tar and Arrow. Each file is one piece.
 
 They are scanned first, so that one schema holds for all of them at any parallelism.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -14,7 +14,7 @@ import pyarrow as pa
 from trainhooks import get_logger
 from trainhooks.streams import Piece, Source
 
-from .._io.files import EDGE_BYTES, File, digest, look_at, reader_threads
+from .._io.files import File, digest, look_at, reader_threads
 from .._options import Options
 
 log = get_logger(__name__)
@@ -33,6 +33,17 @@ class Scan:
     layout: Any = None  # how the file is written, to be passed back when it is read
     rows: int | None = None  # if the scan reached the end
     nbytes: int | None = None
+
+
+def scan_tables(tables: Iterable[pa.Table], limit: int, layout: Any = None) -> Scan:
+    """A scan that finds the tables' schemas."""
+    schemas, rows, nbytes = [], 0, 0
+    for table in tables:
+        schemas.append(table.schema)
+        rows, nbytes = rows + table.num_rows, nbytes + table.nbytes
+        if nbytes > limit:
+            return Scan(schemas, layout)
+    return Scan(schemas, layout, rows, nbytes)
 
 
 class Format(Protocol):
@@ -71,8 +82,8 @@ def open_sequential(files: Sequence[File], reader: Format, options: Options) -> 
     limit = 4 * SCAN_BYTES[remote] if whole else SAMPLE_BYTES  # the sizes may be compressed ones
 
     def scan(file: File) -> tuple[Scan, str]:
-        head = file.fetch(0, min(file.size, EDGE_BYTES)) if file.size else b""
-        return reader.scan(file, limit), file.fingerprint(head + file.tail())
+        file = file.scanned()
+        return reader.scan(file, limit), file.fingerprint(file.head() + file.tail())
 
     results = dict(zip(scanned, look_at(scanned, scan, threads), strict=True))
     scans = {file: result[0] for file, result in results.items()}
@@ -97,11 +108,3 @@ def check_no_new_column(names: Sequence[str], schema: pa.Schema, options: Option
                 f"{origin} has a column {name!r} that the scanned part of the data lacks. Choose the "
                 "columns with columns=, and for text files declare the new one with types=."
             )
-
-
-def with_declared(schema: pa.Schema, options: Options) -> pa.Schema:
-    """The schema with the types that the user gave."""
-    for name, kind in (options.types or {}).items():
-        at = schema.get_field_index(name)
-        schema = schema.append(pa.field(name, kind)) if at < 0 else schema.set(at, pa.field(name, kind))
-    return schema

@@ -64,10 +64,10 @@ def _sample(file: File, limit: int) -> bytes:
 
 
 @contextmanager
-def opened(file: File, encoding: str) -> Iterator[io.TextIOWrapper]:
+def opened(file: File, encoding: str, newline: str | None = "") -> Iterator[io.TextIOWrapper]:
     with file.decompressed() as stream:
         try:
-            yield io.TextIOWrapper(stream, "utf-8-sig" if _is_utf8(encoding) else encoding, newline="")
+            yield io.TextIOWrapper(stream, "utf-8-sig" if _is_utf8(encoding) else encoding, newline=newline)
         except UnicodeError as error:
             raise ConfigError(
                 f"{file.name} is not {encoding} throughout ({error}). Name its encoding with encoding=."
@@ -103,3 +103,20 @@ def _unclosed(record: str) -> str:
         f"a quote that is never closed at the end of its cell, in {record[:60]!r}. If quotes are plain "
         "text in a CSV file, pass quotes=False."
     )
+
+
+def line_blocks(
+    text: io.TextIOWrapper, name: str, line: int = 1, held: str = ""
+) -> Iterator[tuple[int, str]]:
+    """Blocks of whole lines, each with the number of its first. `held` has been read already."""
+    while block := held + text.read(BLOCK_CHARS):
+        begun = len(block) - block.rfind("\n") - 1
+        rest = text.readline(max(MAX_RECORD_CHARS - begun, 0) + 1) if begun else ""
+        if begun + len(rest.rstrip("\n")) > MAX_RECORD_CHARS:
+            line += block.count("\n")
+            raise ValueError(
+                f"Line {line} of {name} is longer than {MAX_RECORD_CHARS >> 20} million characters."
+            )
+        block = (block + rest).rstrip("\x1a")
+        yield line, block
+        line, held = line + block.count("\n"), ""

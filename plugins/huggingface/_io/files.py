@@ -7,30 +7,44 @@ import io
 import lzma
 import os
 import zipfile
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import pyarrow as pa
 
-from trainhooks import redact
+from trainhooks import get_logger, redact
 from trainhooks.streams import naming_errors
+
+from .cache import Cache
+
+log = get_logger(__name__)
 
 T = TypeVar("T")
 
 TABLE_BYTES = 4 << 20  # readers cut their tables to about this size
 EDGE_BYTES = 64 << 10
+LFS_POINTER = b"version https://git-lfs"
 
+_STAMPS = ("ETag", "etag", "mtime", "created")
 _ARROW_CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x04\x22\x4d\x18": "lz4"}
 
 
 class File(ABC):
     name: str  # safe to show
     remote = True
-    _size: int | None = None
+    cache: Cache | None = None  # for all that is read
+    notes: Cache | None = None  # for what is read again and again, such as a footer
+
+    def __init__(self, name: str, size: int | None = None) -> None:
+        self.name, self._size = name, size
+        self._stamp: object = None  # changes when the file is written
+        self._edges: dict[tuple[int, int], int] = {}
 
     def __repr__(self) -> str:
         return f"<{self.name}>"
@@ -45,14 +59,42 @@ class File(ABC):
     def _measure(self) -> int: ...
 
     @abstractmethod
+    def _read(self, start: int, stop: int) -> tuple[bytes, object]:
+        """These bytes, and the file's stamp when they were read."""
+
     def fetch(self, start: int, stop: int) -> bytes:
         """Exactly these bytes, which must lie within the file."""
+        if self.cache is None:
+            return self._fetch(start, stop)
+        return self.cache.read(self.key, start, stop, self.size, self._fetch)
+
+    def _fetch(self, start: int, stop: int) -> bytes:
+        content, stamp = self._read(start, stop)
+        self._check_stamp(stamp)
+        return content
+
+    @cached_property
+    def key(self) -> str:
+        """Stands for this version of the file in a cache."""
+        return digest(self.name, self.size, self.tail(), self._stamp)
+
+    def head(self) -> bytes:
+        return self._edge(0, min(self.size, EDGE_BYTES))
 
     def tail(self) -> bytes:
-        return self.fetch(max(self.size - EDGE_BYTES, 0), self.size) if self.size else b""
+        return self._edge(max(self.size - EDGE_BYTES, 0), self.size)
+
+    def _edge(self, start: int, stop: int) -> bytes:
+        content = self._fetch(start, stop) if stop else b""
+        self._edges = {(start, stop): zlib.crc32(content), **self._edges}
+        return content
 
     def fingerprint(self, edge: bytes) -> str:
         return digest(self.size, edge)
+
+    def scanned(self) -> File:
+        """The file to read in `read_dataset`."""
+        return self
 
     def open(self) -> Any:
         """A seekable binary file without a buffer."""
@@ -65,9 +107,10 @@ class File(ABC):
             raw = stack.enter_context(
                 io.BufferedReader(_Ranges(self), TABLE_BYTES if self.remote else 1 << 16)
             )
-            start = raw.peek(10)[:10]
+            start = raw.peek(len(LFS_POINTER))[: len(LFS_POINTER)]
+            self.refuse_pointer(start)
             codec = next((name for magic, name in _ARROW_CODECS.items() if start.startswith(magic)), None)
-            if start.startswith(b"BZh") and start[4:] == b"1AY&SY":
+            if start.startswith(b"BZh") and start[4:10] == b"1AY&SY":
                 codec = "bz2"
             try:
                 inner: Any = raw
@@ -91,54 +134,90 @@ class File(ABC):
             )
         return members[0]
 
+    def refuse_pointer(self, start: bytes) -> None:
+        if start.startswith(LFS_POINTER):
+            raise ValueError(f"{self.name} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+
     def check_size(self, size: int) -> None:
         if size != self.size:
             raise OSError(f"{self.name} changed after read_dataset: {self.size} bytes then, {size} now.")
+
+    def _check_stamp(self, stamp: object) -> None:
+        """A touch, a copy on another machine or a mirror has another stamp too, so the content decides."""
+        if self._stamp not in (None, stamp):
+            edges = self._edges.items()
+            if not edges or any(zlib.crc32(self._read(*span)[0]) != known for span, known in edges):
+                raise OSError(f"{self.name} changed after read_dataset, though not in size.")
+            log.warning("the file was written again; its size and its end are the same", file=self.name)
+        self._stamp = stamp
 
 
 class LocalFile(File):
     remote = False
 
     def __init__(self, path: str) -> None:
-        self.name = os.path.abspath(path)  # a worker has another working directory
+        super().__init__(os.path.abspath(path))  # a worker has another working directory
 
     def _measure(self) -> int:
         return os.path.getsize(self.name)
 
+    def _read(self, start: int, stop: int) -> tuple[bytes, object]:
+        file, stamp = self._opened()
+        with file:
+            return bytes(file.read_at(stop - start, start)), stamp
+
     def fetch(self, start: int, stop: int) -> bytes:
-        with self.open() as file:
-            return bytes(file.read_at(stop - start, start))
+        if not self._edges:
+            self.tail()  # to know the file by, should it be touched
+        return self._fetch(start, stop)
 
     def open(self) -> Any:
+        file, stamp = self._opened()
+        self._check_stamp(stamp)
+        return file
+
+    def _opened(self) -> tuple[Any, object]:
         try:
-            self.check_size(self._measure())
+            file = pa.OSFile(self.name)
         except FileNotFoundError:
             raise FileNotFoundError(
                 f"{self.name} does not exist. On a cluster, a local path must lead to the same file on "
                 "every machine."
             ) from None
-        return pa.OSFile(self.name)
+        found = os.stat(self.name)  # after opening, so that it cannot vouch for a newer file
+        self.check_size(found.st_size)
+        return file, (found.st_ino, found.st_mtime_ns)
 
 
 class StoredFile(File):
-    """A file in a store that fsspec reaches, such as S3. The store's own client does the retrying."""
+    """A file in a store that fsspec reaches, such as S3. The store's own client does the retrying.
 
-    def __init__(self, url: str, storage_options: Mapping[str, Any], size: int | None = None) -> None:
-        self.name, self._url, self._storage_options, self._size = safe_name(url), url, storage_options, size
+    With a `path`, the URL only leads to the store.
+    """
+
+    def __init__(
+        self, url: str, storage_options: Mapping[str, Any], path: str | None = None, size: int | None = None
+    ) -> None:
+        self._url, self._storage_options, self._path = url, storage_options, path
+        super().__init__(safe_name(url if path is None else self._located()[0].unstrip_protocol(path)), size)
 
     def _located(self) -> tuple[Any, str]:
         import fsspec
 
         filesystem, path = fsspec.core.url_to_fs(self._url, **self._storage_options)
-        return filesystem, path
+        return filesystem, self._path or path
 
     def _measure(self) -> int:
         filesystem, path = self._located()
         return int(filesystem.size(path))
 
-    def fetch(self, start: int, stop: int) -> bytes:
+    def _read(self, start: int, stop: int) -> tuple[bytes, object]:
         filesystem, path = self._located()
-        return bytes(filesystem.cat_file(path, start=start, end=stop))
+        content = bytes(filesystem.cat_file(path, start=start, end=stop))
+        filesystem.invalidate_cache(path)
+        found = filesystem.info(path)
+        self.check_size(found["size"])
+        return content, next((str(found[name]) for name in _STAMPS if name in found), None)
 
 
 class _Ranges(io.RawIOBase):

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping
+from copy import copy
+from functools import cache
 from time import sleep
 from typing import Any, TypeVar
 
 import httpx2
-from huggingface_hub import get_session
+from huggingface_hub import constants, get_session
 
 from trainhooks import get_logger
 
-from .files import File, safe_name
+from .cache import BLOCK_BYTES, Cache
+from .files import EDGE_BYTES, File, digest, safe_name
 
 log = get_logger(__name__)
 
 T = TypeVar("T")
 
-FIRST_WAIT, LONGEST_WAIT, LONGEST_ASKED_WAIT, TIMEOUT = 0.25, 8.0, 60.0, 20.0
+FIRST_WAIT, LONGEST_WAIT, TIMEOUT = 0.25, 8.0, 20.0
+LONGEST_ASKED_WAIT, ALL_ASKED_WAITS = 60.0, 3600.0
 MAX_SKIP_BYTES = 64 << 20
 
 _TRANSIENT = (httpx2.TimeoutException, httpx2.NetworkError, httpx2.RemoteProtocolError, httpx2.ProxyError)
@@ -26,12 +31,12 @@ _TRANSIENT = (httpx2.TimeoutException, httpx2.NetworkError, httpx2.RemoteProtoco
 
 def retrying(action: Callable[[], T], name: str, retries: int) -> T:
     """Run `action`, again after each passing fault, and raise a plain error that gives the true cause."""
-    attempt = 0
+    attempt, waited, pause = 0, 0.0, FIRST_WAIT / 2
     while True:
         try:
             return action()
         except Exception as error:
-            fault = next((one for one in _causes(error) if isinstance(one, httpx2.HTTPError)), None)
+            fault = next((one for one in _causes(error) if _is_http_error(one)), None)
             if fault is None:
                 raise
         # Raised outside the handler: the client's own error shows the whole URL, and does not pickle.
@@ -43,12 +48,22 @@ def retrying(action: Callable[[], T], name: str, retries: int) -> T:
         if not (isinstance(fault, _TRANSIENT) or status in (408, 429) or (status or 0) >= 500):
             kinds = {401: PermissionError, 403: PermissionError, 404: FileNotFoundError}
             raise kinds.get(status or 0, OSError)(f"Cannot read {name}: {cause}")
+        pause = min(2 * pause, LONGEST_WAIT)
+        if (asked := _asked_wait(response)) and waited < ALL_ASKED_WAITS:
+            log.warning("the server asks to wait", file=name, cause=cause, wait_s=asked)
+            waited += asked
+            sleep(asked)
+            continue
         if attempt == retries:
             raise ConnectionError(f"Cannot read {name} after {attempt + 1} attempts: {cause}")
-        wait = max(min(FIRST_WAIT * 2**attempt, LONGEST_WAIT), _asked_wait(response))
         attempt += 1
-        log.warning("read failed; trying again", file=name, cause=cause, attempt=attempt, wait_s=wait)
-        sleep(wait)
+        log.warning("read failed; trying again", file=name, cause=cause, attempt=attempt, wait_s=pause)
+        sleep(pause)
+
+
+def _is_http_error(error: BaseException) -> bool:
+    # Each major version of the Hub's library has another HTTP client. All put the response on the error.
+    return isinstance(error, httpx2.HTTPError) or hasattr(getattr(error, "response", None), "status_code")
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -66,36 +81,54 @@ def _describe(response: Any) -> str:
         "RevisionNotFound": "the repository has no such revision",
     }
     hint = hints.get(code) or ("check the token" if status in (401, 403) else None)
-    return f"HTTP {status} {response.reason_phrase}" + (f"; {hint}" if hint else "")
+    return f"HTTP {status} {httpx2.codes.get_reason_phrase(status)}" + (f"; {hint}" if hint else "")
 
 
 def _asked_wait(response: Any) -> float:
     headers = {} if response is None or response.status_code not in (429, 503) else response.headers
     asked = re.fullmatch(r"(\d+)", headers.get("Retry-After", ""))
     asked = asked or re.search(r"\br=0;\s*t=(\d+)", headers.get("RateLimit", ""))
+    # A longer wait is taken in parts: the server then announces what is left of it.
     return min(float(asked[1]), LONGEST_ASKED_WAIT) if asked else 0.0
+
+
+def _client(url: str) -> httpx2.Client:
+    """The Hub library's client, which the user may have set up for a proxy, where that one will do."""
+    if not constants.HF_HUB_OFFLINE:
+        if isinstance(shared := get_session(), httpx2.Client):
+            return shared
+    elif url.startswith(f"{constants.ENDPOINT}/"):
+        raise ConnectionError(
+            f"Cannot read {safe_name(url)}: HF_HUB_OFFLINE is set. Unset it to use the Hub."
+        )
+    return _own_client(os.getpid())
+
+
+@cache
+def _own_client(process: int) -> httpx2.Client:
+    return httpx2.Client(follow_redirects=True)
 
 
 def get_json(url: str, headers: Mapping[str, str], name: str, retries: int) -> Any:
     def get() -> Any:
-        return get_session().get(url, headers=dict(headers), timeout=TIMEOUT).raise_for_status().json()
+        return _client(url).get(url, headers=dict(headers), timeout=TIMEOUT).raise_for_status().json()
 
     return retrying(get, name, retries)
 
 
 class HttpFile(File):
     def __init__(self, url: str, headers: Mapping[str, str], retries: int, name: str | None = None) -> None:
-        self.name = name or safe_name(url)
+        super().__init__(name or safe_name(url))
         self._url, self._headers, self._retries = url, headers, retries
 
-    def _request(self, start: int, stop: int) -> Any:
-        headers = {**self._headers, "Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-        return get_session().stream("GET", self._url, headers=headers, timeout=TIMEOUT)
+    def _request(self, span: str) -> Any:
+        headers = {**self._headers, "Range": f"bytes={span}", "Accept-Encoding": "identity"}
+        return _client(self._url).stream("GET", self._url, headers=headers, timeout=TIMEOUT)
 
     def _measure(self) -> int:
         def measure() -> int:
             # Not HEAD: a signed URL is good for one method only.
-            with self._request(0, 1) as response:
+            with self._request("0-0") as response:
                 if response.status_code == 416:
                     return 0
                 size = _whole_size(response.raise_for_status())
@@ -107,13 +140,15 @@ class HttpFile(File):
 
         return retrying(measure, self.name, self._retries)
 
-    def fetch(self, start: int, stop: int) -> bytes:
+    def _read(self, start: int, stop: int) -> tuple[bytes, object]:
         parts: list[bytes] = []
+        stamps = []
 
         def fetch_rest() -> None:
             at = start + sum(map(len, parts))
-            with self._request(at, stop) as response:
+            with self._request(f"{at}-{stop - 1}") as response:
                 self.check_size(_whole_size(response.raise_for_status()) or self.size)
+                stamps.append(response.headers.get("ETag") or response.headers.get("Last-Modified"))
                 skip = 0 if response.status_code == 206 else at
                 if skip > MAX_SKIP_BYTES:
                     raise OSError(f"The server of {self.name} ignores byte ranges. Download the file first.")
@@ -126,7 +161,51 @@ class HttpFile(File):
                 raise httpx2.ReadError("the connection closed before the last byte")
 
         retrying(fetch_rest, self.name, self._retries)
-        return b"".join(parts)
+        return b"".join(parts), stamps[-1]
+
+
+class PinnedFile(HttpFile):
+    """A file at one commit on the Hub. It cannot change, so what one process learns of it serves all."""
+
+    notes: Cache
+
+    def __init__(
+        self, url: str, headers: Mapping[str, str], retries: int, name: str, size: int | None
+    ) -> None:
+        super().__init__(url, headers, retries, name)
+        self._size, self.key = size, digest(url)
+
+    def _check_stamp(self, stamp: object) -> None:
+        pass
+
+    def scanned(self) -> File:
+        twin = copy(self)
+        twin.cache = self.notes
+        return twin
+
+    def _edge(self, start: int, stop: int) -> bytes:
+        return self.fetch(start, stop) if stop else b""
+
+    def tail(self) -> bytes:
+        if self.cache is not None and self._size is not None and self._size <= BLOCK_BYTES:
+            return super().tail()  # the same request then fetches the rest
+        noted = self.notes.once(digest(self.key, "end"), self._size_and_tail)
+        self._size = int.from_bytes(noted[:8])
+        return noted[8:]
+
+    def _size_and_tail(self) -> bytes:
+        """In one request, since the Hub counts them."""
+
+        def ask() -> bytes | None:
+            with self._request(f"-{EDGE_BYTES}") as response:
+                if response.status_code == 416 or response.raise_for_status().status_code != 206:
+                    return None
+                self._size = _whole_size(response)
+                return bytes(response.read())
+
+        tail = retrying(ask, self.name, self._retries)
+        tail = tail or (self._fetch(max(self.size - EDGE_BYTES, 0), self.size) if self.size else b"")
+        return self.size.to_bytes(8) + tail
 
 
 def _whole_size(response: Any) -> int | None:

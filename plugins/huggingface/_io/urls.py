@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import glob
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -14,8 +15,11 @@ from huggingface_hub.utils import build_hf_headers
 from trainhooks import ConfigError
 
 from .._options import Options
-from .files import File, LocalFile, StoredFile
-from .http import HttpFile, get_json, retrying
+from .cache import Cache
+from .files import File, LocalFile, StoredFile, digest
+from .http import HttpFile, PinnedFile, get_json, retrying
+
+NOTES_BYTES = 1 << 30
 
 _HUB_URL = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@(refs/convert/\w+|refs/pr/\d+|[^/]+))?/?(.*)")
 
@@ -26,6 +30,10 @@ def commit_of(repo: str, revision: str | None, options: Options) -> str:
     return str(get_json(url, build_hf_headers(token=options.token), name, options.retries)["sha"])
 
 
+def hub_filesystem(options: Options) -> Any:
+    return huggingface_hub.HfFileSystem(endpoint=_endpoint(), token=options.token)
+
+
 def list_hub_path(url: str, options: Options) -> tuple[dict[str, File], bool]:
     """The files that an `hf://datasets/...` file, folder or glob stands for, and whether it is a folder."""
     parts = _HUB_URL.fullmatch(url)
@@ -33,40 +41,72 @@ def list_hub_path(url: str, options: Options) -> tuple[dict[str, File], bool]:
         raise ConfigError(f"{url} is not of the form hf://datasets/owner/name[@revision]/path.")
     repo, path = parts[1], parts[3].rstrip("/")
     root = f"datasets/{repo}@{commit_of(repo, parts[2] and unquote(parts[2]), options)}"
-    hub = huggingface_hub.HfFileSystem(endpoint=_endpoint(), token=options.token)
-    target = f"{root}/{path}".rstrip("/")
+    target, opener = f"{root}/{path}".rstrip("/"), Opener(options)
 
-    def listing() -> list[str]:
+    def listing() -> dict[str, int]:
+        hub = hub_filesystem(options)
         names = hub.glob(target, detail=True) if glob.has_magic(path) else hub.find(target, detail=True)
-        return [name for name, entry in names.items() if entry["type"] == "file"]
+        return {name: entry["size"] for name, entry in names.items() if entry["type"] == "file"}
 
-    names = retrying(listing, url, options.retries)
-    is_folder = bool(names) and not glob.has_magic(path) and names != [target]
-    files = {name: resolved_file(f"hf://{name}", options.token, {}, options.retries) for name in names}
-    return {name.removeprefix(f"{target}/"): file for name, file in files.items()}, is_folder
+    sizes = opener.listed(listing, url, target)
+    is_folder = bool(sizes) and not glob.has_magic(path) and list(sizes) != [target]
+    return {
+        name.removeprefix(f"{target}/"): opener.file(f"hf://{name}", size=size)
+        for name, size in sizes.items()
+    }, is_folder
 
 
-def resolved_file(
-    url: str, token: str | bool | None, storage: Mapping[str, Any] | None, retries: int
-) -> File:
-    """The file at an exact location. The token is looked up here, so that workers need none of their own."""
-    if "://" not in url:
-        return LocalFile(url)
-    # The datasets library keeps these options by protocol.
-    storage = (storage or {}).get(url.partition("://")[0], storage or {})
-    if parts := _HUB_URL.fullmatch(url):
-        repo, revision, path = parts[1], unquote(parts[2] or "main"), parts[3]
-        endpoint = storage.get("endpoint") or _endpoint()
-        direct = huggingface_hub.hf_hub_url(
-            repo, path, repo_type="dataset", revision=revision, endpoint=endpoint
-        )
-        headers = build_hf_headers(token=storage.get("token", token))
-        return HttpFile(direct, headers, retries, name=f"hf://datasets/{repo}/{path}")
-    if url.startswith(("http://", "https://")) and not storage.keys() - {"headers", "hf"}:
-        # The token goes to the Hub alone.
-        headers = build_hf_headers(token=token) if url.startswith(f"{_endpoint()}/") else {}
-        return HttpFile(url, {**headers, **storage.get("headers", {})}, retries)
-    return StoredFile(url, storage)
+class Opener:
+    """Makes the files of one stream, which share its caches."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self._cache = None if options.cache is None else Cache(options.cache, options.cache_limit)
+        self._notes = self._cache or Cache(huggingface_hub.constants.HF_ASSETS_CACHE, NOTES_BYTES)
+
+    def listed(self, listing: Callable[[], Any], name: str, *about: object) -> Any:
+        """What `listing` gives, as JSON. One process asks the Hub, so `about` must name a commit."""
+
+        def make() -> bytes:
+            return json.dumps(retrying(listing, name, self.options.retries)).encode()
+
+        return json.loads(self._notes.once(digest(_endpoint(), *about), make))
+
+    def file(
+        self,
+        url: str,
+        storage: Mapping[str, Any] | None = None,
+        token: str | bool | None = None,
+        size: int | None = None,
+    ) -> File:
+        """The file at an exact location. The token is looked up here, so that workers need none."""
+        if "://" not in url:
+            return LocalFile(url)
+        token, retries = self.options.token if token is None else token, self.options.retries
+        # The datasets library keeps these options by protocol.
+        storage = (storage or {}).get(url.partition("://")[0], storage or {})
+        if parts := _HUB_URL.fullmatch(url):
+            repo, revision, path = parts[1], unquote(parts[2] or "main"), parts[3]
+            endpoint = storage.get("endpoint") or _endpoint()
+            direct = huggingface_hub.hf_hub_url(
+                repo, path, repo_type="dataset", revision=revision, endpoint=endpoint
+            )
+            headers, name = (
+                build_hf_headers(token=storage.get("token", token)),
+                f"hf://datasets/{repo}/{path}",
+            )
+            if re.fullmatch(r"[0-9a-f]{40}", revision):
+                return self.cached(PinnedFile(direct, headers, retries, name, size))
+            return self.cached(HttpFile(direct, headers, retries, name))
+        if url.startswith(("http://", "https://")) and not storage.keys() - {"headers", "hf"}:
+            # The token goes to the Hub alone.
+            headers = build_hf_headers(token=token) if url.startswith(f"{_endpoint()}/") else {}
+            return self.cached(HttpFile(url, {**headers, **storage.get("headers", {})}, retries))
+        return self.cached(StoredFile(url, storage))
+
+    def cached(self, file: File) -> File:
+        file.cache, file.notes = self._cache, self._notes
+        return file
 
 
 def _endpoint() -> str:

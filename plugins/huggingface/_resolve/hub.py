@@ -6,14 +6,15 @@ import dataclasses
 import re
 from typing import Any
 
+import yaml
+
 from trainhooks import ConfigError
 from trainhooks.streams import Source
 
 from .._formats.choice import open_files
-from .._formats.names import format_of
+from .._formats.names import TABLE_FORMATS, format_of
 from .._io.files import File
-from .._io.http import retrying
-from .._io.urls import commit_of, list_hub_path, resolved_file
+from .._io.urls import Opener, commit_of, hub_filesystem, list_hub_path
 from .._options import CSV, HUB, JSON, Options, choose_split
 
 CONVERTED_REVISION = "refs/convert/parquet"
@@ -25,38 +26,70 @@ def open_hub(repo: str, options: Options) -> Source:
         return open_files(_converted_files(repo, options), options)
     import datasets
 
+    # Asked first, and by us, for the true cause of a failure; and so that all reads see one commit.
+    commit, opener = commit_of(repo, options.revision, options), Opener(options)
+    about = repo, commit, options.config, datasets.__version__
+    card = opener.listed(lambda: _read_card(repo, commit, options), repo, *about)
+    split = choose_split(card["splits"], options.split, repo)
+    urls = card["splits"][split]
+    if _is_just_files(card) and all(format_of(url) in TABLE_FORMATS for url in urls):
+        sizes = opener.listed(lambda: _sizes(urls, options), repo, *about, split)
+        return open_files([opener.file(url, size=sizes.get(url)) for url in urls], options)
+    options.allow(HUB, "a Hub dataset whose card says how to read it")
     from .._datasets.iterables import IterableSource
 
-    # Asked first, and by us, for the true cause of a failure; and so that all reads see one commit.
-    commit = commit_of(repo, options.revision, options)
-    builder = retrying(
-        lambda: datasets.load_dataset_builder(repo, options.config, revision=commit, token=options.token),
-        repo,
-        options.retries,
-    )
-    splits = {str(split): urls for split, urls in builder.config.data_files.items()}
-    split = choose_split(splits, options.split, repo)
-    if _is_just_files(builder) and all(map(format_of, splits[split])):
-        return open_files(
-            [resolved_file(url, options.token, {}, options.retries) for url in splits[split]], options
-        )
-    options.allow(HUB, "a Hub dataset whose card says how to read it")
-    return IterableSource(builder.as_streaming_dataset(split), options.columns, options.retries)
+    return IterableSource(_builder(card, repo, options).as_streaming_dataset(split), opener)
 
 
-def _is_just_files(builder: Any) -> bool:
-    """Whether the dataset's card adds nothing to what its files say."""
-    if builder.info.features is not None or builder.name not in ("parquet", "arrow", "csv", "json"):
-        return False
-    about_files = ("name", "version", "data_dir", "data_files", "description")
-    default = type(builder.config)()
+def _read_card(repo: str, commit: str, options: Options) -> dict[str, Any]:
+    """All that the library finds out about a dataset, as plain data that other ranks can use."""
+    import datasets
+
+    builder = datasets.load_dataset_builder(repo, options.config, revision=commit, token=options.token)
+    config, default = builder.config, type(builder.config)()
     told = {
         field.name: value
         for field in dataclasses.fields(default)
-        if field.name not in about_files
-        and (value := getattr(builder.config, field.name)) != getattr(default, field.name)
+        if field.name not in ("name", "version", "data_dir", "data_files", "description")
+        and (value := getattr(config, field.name)) != getattr(default, field.name)
     }
-    return told in ({}, {"sep": "\t"})
+    features = [told.pop("features", None), builder.info.features]
+    return {
+        "builder": builder.name,
+        "splits": {str(split): list(urls) for split, urls in config.data_files.items()},
+        "features": [one and one.to_dict() for one in features],
+        "told": yaml.safe_dump(told),  # it came from YAML, which has more types than JSON
+    }
+
+
+def _builder(card: dict[str, Any], repo: str, options: Options) -> Any:
+    from datasets import DatasetInfo, Features
+    from datasets.data_files import DataFilesDict, DataFilesList
+
+    from .._datasets.internals import builder_class
+
+    configured, described = (one and Features.from_dict(one) for one in card["features"])
+    files = {split: DataFilesList(urls, [()] * len(urls)) for split, urls in card["splits"].items()}
+    return builder_class(card["builder"])(
+        data_files=DataFilesDict(files),
+        features=configured,
+        info=DatasetInfo(features=described),
+        repo_id=repo,
+        token=options.token,
+        **yaml.safe_load(card["told"]),
+    )
+
+
+def _is_just_files(card: dict[str, Any]) -> bool:
+    """Whether the dataset's card adds nothing to what its files say."""
+    plain = card["builder"] in ("parquet", "arrow", "csv", "json") and not any(card["features"])
+    return plain and yaml.safe_load(card["told"]) in ({}, {"sep": "\t"})
+
+
+def _sizes(urls: list[str], options: Options) -> dict[str, int]:
+    """From the listing that the Hub's library has just made, and still holds."""
+    hub, folders = hub_filesystem(options), {url.rpartition("/")[0] for url in urls if url.startswith("hf:")}
+    return {f"hf://{one['name']}": one["size"] for folder in folders for one in hub.ls(folder, detail=True)}
 
 
 def _converted_files(repo: str, options: Options) -> list[File]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from trainhooks.streams import Source
 
-from .._formats.names import format_of
+from .._formats.names import TABLE_FORMATS, format_of
 from .._options import Options
 from .paths import is_known_url, open_paths
 
@@ -33,7 +33,7 @@ def opener_for(source: object, options: Mapping[str, Any]) -> Callable[[Options]
     if (
         isinstance(source, str)
         and _HUB_ID.fullmatch(source)
-        and not (os.path.exists(source) or format_of(source))
+        and not (os.path.exists(source) or format_of(source) in TABLE_FORMATS)
     ):
         from .hub import open_hub
 

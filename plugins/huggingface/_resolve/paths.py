@@ -4,25 +4,16 @@ from __future__ import annotations
 
 import glob
 import os
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from urllib.parse import unquote
+from urllib.request import url2pathname
 
-from trainhooks import ConfigError, get_logger
+from trainhooks import ConfigError
 from trainhooks.streams import Source
 
 from .._formats.choice import open_files
-from .._formats.names import format_of
 from .._io.files import File, LocalFile, StoredFile, safe_name
-from .._options import FILES, Options, choose_split
-
-log = get_logger(__name__)
-
-_SPLITS = {
-    "train": "train|training",
-    "validation": "validation|valid|val|dev",
-    "test": "test|testing|eval|evaluation",
-}
-_NOT_DATA = ("dataset_info.json", "dataset_infos.json")
+from .._options import FILES, Options
 
 
 def is_known_url(url: str) -> bool:
@@ -35,14 +26,21 @@ def open_paths(locations: Sequence[str], options: Options) -> Source:
     options.allow(FILES, "files")
     if not locations:
         raise ConfigError("The list of files is empty.")
-    locations = [os.path.expanduser(location.removeprefix("file://")) for location in locations]
+    locations = [os.path.expanduser(_local(location)) for location in locations]
     if len(locations) == 1 and _was_saved_to_disk(locations[0]):
         from datasets import load_from_disk
 
         from .._datasets.objects import open_object
 
         return open_object(load_from_disk(locations[0]), options)
-    return open_files([file for location in locations for file in _list(location, options)], options)
+    listed = [_list(location, options) for location in locations]
+    beside = [file for _, found in listed for file in found]
+    return open_files([file for chosen, _ in listed for file in chosen], options, beside)
+
+
+def _local(location: str) -> str:
+    path = location.removeprefix("file://")
+    return path if path == location or os.path.exists(path) or glob.glob(path) else url2pathname(path)
 
 
 def _was_saved_to_disk(folder: str) -> bool:
@@ -52,26 +50,29 @@ def _was_saved_to_disk(folder: str) -> bool:
     return holds("dataset_dict.json") or holds("state.json", "dataset_info.json")
 
 
-def _list(location: str, options: Options) -> list[File]:
+def _list(location: str, options: Options) -> tuple[list[File], list[File]]:
+    """The files to read, and all that were found."""
     shown = safe_name(location)
-    if location.startswith(("http://", "https://")):
-        from .._io.urls import resolved_file
-
-        file = resolved_file(location, options.token, options.storage_options, options.retries)
-        found, is_folder = {"": file}, False
-    elif "://" in location:
-        found, is_folder = _list_remote(location, options)
-    else:
+    if "://" not in location:
         found, is_folder = _list_local(location)
+    else:
+        found, is_folder = _list_remote(location, options)
+        if not found and unquote(location) != location:  # to a store, %20 is no space
+            found, is_folder = _list_remote(unquote(location), options)
     if not found and not is_folder:
         raise FileNotFoundError(f"No file matches {shown}.")
     if is_folder:
-        return _data_in_folder(found, shown, options)
-    if options.split:
+        from .folders import data_in_folder, visible
+
+        chosen = data_in_folder(found, shown, options)
+        return [found[path] for path in chosen], [found[path] for path in visible(found)]
+    if options.split or options.config:
+        option = "split" if options.split else "config"
         raise ConfigError(
-            f"split= chooses among the files of a folder, and {shown} is not one. Leave it out."
+            f"{option}= chooses among the files of a folder, and {shown} is not one. Leave it out."
         )
-    return [found[path] for path in sorted(found)]
+    files = [found[path] for path in sorted(found)]
+    return files, files
 
 
 def _list_local(location: str) -> tuple[dict[str, File], bool]:
@@ -95,51 +96,22 @@ def _escaped(pattern: str) -> str:
 
 
 def _list_remote(url: str, options: Options) -> tuple[dict[str, File], bool]:
-    if url.startswith("hf://datasets/"):
-        from .._io.urls import list_hub_path
-
-        return list_hub_path(url, options)
     import fsspec
 
-    storage = options.storage_options or {}
+    from .._io.urls import Opener, list_hub_path
+
+    if url.startswith("hf://datasets/"):
+        return list_hub_path(url, options)
+    opener, storage = Opener(options), options.storage_options or {}
+    if url.startswith(("http://", "https://")):
+        return {"": opener.file(url, storage)}, False
     filesystem, path = fsspec.core.url_to_fs(url, **storage)
     is_folder = not glob.has_magic(path) and filesystem.isdir(path)
     entries = filesystem.find(path, detail=True) if is_folder else filesystem.glob(path, detail=True)
-    # What comes before and after the path, such as a host, must stay in each file's URL.
-    before, found, after = url.partition(path.strip("/"))
-    if not found:
-        before, after = f"{url.partition('://')[0]}://", ""
     return {
-        name.removeprefix(path).lstrip("/") if is_folder else name: StoredFile(
-            before + name.lstrip("/") + after.lstrip("/"), storage, entry["size"]
+        name.removeprefix(path).lstrip("/") if is_folder else name: opener.cached(
+            StoredFile(url, storage, name, entry["size"])
         )
         for name, entry in entries.items()
         if entry["type"] != "directory"
     }, is_folder
-
-
-def _data_in_folder(found: Mapping[str, File], folder: str, options: Options) -> list[File]:
-    visible = sorted(path for path in found if not re.search(r"(^|/)[._]", path))
-    paths = [path for path in visible if format_of(path) and not path.endswith(_NOT_DATA)]
-    if options.format:
-        paths = [path for path in paths if format_of(path) == options.format] or visible
-    if not paths:
-        raise FileNotFoundError(
-            f"{folder} holds no Parquet, Arrow, JSON, CSV or TSV file. For other names pass format=; for "
-            "images or audio pass what datasets.load_dataset gives."
-        )
-    if any(re.search(r"[^/=]+=[^/]*/", path) for path in paths):
-        log.warning("values in folder names such as key=value are not read as columns", folder=folder)
-    splits = {
-        split: matching
-        for split, words in _SPLITS.items()
-        if (matching := [path for path in paths if re.search(rf"(^|[^a-z])({words})[^a-z]", path.lower())])
-    }
-    # Reading training and test files as one would go unnoticed.
-    if options.split or len(splits) > 1:
-        named = next(
-            (name for name, words in _SPLITS.items() if options.split in words.split("|")), options.split
-        )
-        splits = splits or {"train": paths}
-        paths = splits[choose_split(splits, named, folder)]
-    return [found[path] for path in paths]

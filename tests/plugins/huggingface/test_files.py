@@ -5,7 +5,9 @@ import gzip
 import io
 import json
 import lzma
+import os
 import zipfile
+from datetime import datetime
 
 import datasets
 import fsspec
@@ -207,3 +209,73 @@ def test_pickled_columns_are_refused(tmp_path):
     pq.write_table(pa.table([[b"x"]], pa.schema([field])), tmp_path / "a.parquet")
     with pytest.raises(ValueError, match="pickled"):
         read(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl.gz", "a.parquet", "a.arrow", "a.txt", "a.tar", "a.png"])
+def test_a_git_lfs_pointer_is_named_as_one(write, name):
+    with pytest.raises(ValueError, match="Git LFS pointer"):
+        list(read(write({name: "version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 4096\n"})))
+
+
+@pytest.mark.parametrize("form", ["parquet", "feather", "dataset"])
+def test_view_types_can_be_shuffled(tmp_path, form):
+    rows = [{"text": text, "inner": {"raw": text.encode()}} for text in "abc"]
+    schema = pa.schema({"text": pa.string_view(), "inner": pa.struct({"raw": pa.binary_view()})})
+    table, source = pa.Table.from_pylist(rows, schema), tmp_path / f"a.{form}"
+    if form == "dataset":
+        source = datasets.Dataset(table).shuffle(seed=1)
+    else:
+        (pq.write_table if form == "parquet" else pyarrow.feather.write_feather)(table, source)
+    assert sorted(rows_of(read(source, shuffle=True)), key=str) == rows
+
+
+def test_int96_timestamps_never_wrap_around(write):
+    def stored(moment):
+        return write(
+            {"a.parquet": parquet_bytes(pa.table({"at": [moment]}), use_deprecated_int96_timestamps=True)}
+        )
+
+    (table,) = read(stored(datetime(2020, 1, 2)))
+    assert (table["at"].type, table["at"].to_pylist()) == (pa.timestamp("ns"), [datetime(2020, 1, 2)])
+    folder = stored(datetime(9999, 12, 31))
+    with pytest.raises(ValueError, match=r"'at' of .* INT96 .*timestamp\[us\]"):
+        list(read(folder))
+    assert rows_of(read(folder, types={"at": "timestamp[us]"})) == [{"at": datetime(9999, 12, 31)}]
+
+
+def test_escaped_and_chained_urls(write):
+    sink = io.BytesIO()
+    with zipfile.ZipFile(sink, "w") as archive:
+        archive.writestr("zip/a.csv", "id\n1\n")
+        archive.writestr("zip/b.csv", "id\n2\n")
+    folder = write({"my data/a.csv": "id\n1\n2\n", "rows.zip": sink.getvalue()})
+    fsspec.filesystem("memory").pipe({"/mem/a.csv": b"id\n1\n2\n", "/two words/a.csv": b"id\n1\n2\n"})
+    for url in (
+        (folder / "my data").as_uri(),
+        (folder / "my data/a.csv").as_uri(),
+        "memory://mem",
+        "memory://two%20words/",
+        "simplecache::memory://mem",
+        *(f"zip://{inside}::{folder}/rows.zip" for inside in ("zip", "", "zip/*.csv")),
+    ):
+        assert ids_of(read(url)) == [1, 2], url
+
+
+def test_the_hubs_offline_mode_leaves_other_servers_readable(write, web, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    write({"a.csv": "id\n1\n"})
+    assert ids_of(read(f"{web}/a.csv")) == [1]
+    with pytest.raises(ConnectionError, match="HF_HUB_OFFLINE"):
+        read("org/data")
+
+
+@pytest.mark.parametrize("place", ["disk", "web", "store"])
+@pytest.mark.parametrize("kind", ["parquet", "csv"])
+def test_a_file_replaced_by_one_of_equal_size_is_refused_and_a_touched_one_is_not(tmp_path, web, kind, place):
+    path = write_as(kind, tmp_path, [[{"id": 1}]]) / f"0.{kind}"
+    stream = read({"disk": path, "web": f"{web}/{path.name}", "store": f"local://{path}"}[place])
+    os.utime(path, (10, 10))
+    assert ids_of(stream) == [1]
+    write_as(kind, tmp_path, [[{"id": 2}]])
+    with pytest.raises(OSError, match="changed after read_dataset, though not in size"):
+        list(stream)

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -244,3 +245,28 @@ def test_quotes_that_do_not_enclose_a_cell_stay_in_the_text(rows):
     with pytest.raises(ValueError, match="quotes=False"):
         rows(content.replace("\t", ","))
     assert rows(content.replace("\t", ","), quotes=False) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "line"),
+    [
+        ('n,note\n1,"two\nlines"\n\n2,x\nTotal,y\n', 6),
+        ("Title\nn,m\nkg,cm\n1,10\n2,20\n", 3),
+        ("n,m\n" + "1,2\n" * 300 + "n,m\n" + "1,2\n" * 300, 302),
+    ],
+    ids=["total", "units", "second header"],
+)
+def test_a_stray_cell_among_numbers_is_logged_with_its_line(rows, caplog, monkeypatch, content, line):
+    monkeypatch.setattr(_text, "BLOCK_CHARS", 2 * len(content) // 3)
+    assert "1" in [row["n"] for row in rows(content)]
+    assert re.search(rf"read as text.*line={line}\b", caplog.text)
+
+
+def test_text_with_a_number_in_it_is_not_logged(rows, caplog):
+    assert len(rows("title,n\nEmma,1\n1984,2\nUlysses,3\nDune,4\n")) == 4
+    assert not caplog.text
+
+
+def test_a_space_after_each_delimiter_is_dropped(rows):
+    assert rows("id, colour\n1, red\n2, \n") == [{"id": 1, "colour": "red"}, {"id": 2, "colour": None}]
+    assert rows("id,colour\n1, red\n") == [{"id": 1, "colour": " red"}]
