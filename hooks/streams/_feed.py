@@ -150,7 +150,10 @@ class Feed:
         if not at.orders:
             # Never by the real number of ranks where that must not change the order.
             among = 1 if one_reader else sharing.virtual if step.endless else self.layout.virtual_ranks or 1
-            at = at._replace(orders=tuple(source.order(among) for source in step.sources))
+            at = at._replace(orders=tuple(source.order(among, len(step.sources)) for source in step.sources))
+        elif self._plain and any(at.orders) and at.batches and (at.spans is None) != one_reader:
+            reason = "its rows can be counted in only one of the two places, and that changes their shuffle"
+            raise refusal(self.signature.name, reason, "Read it from where it was until this pass ends")
         with refusing_damage():
             orders = list(zip(step.sources, at.orders, strict=True))
         hosted = 1 if one_reader else len(sharing.hosted)

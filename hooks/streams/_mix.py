@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -65,13 +65,11 @@ class Mix:
                 _, turns = self._turns(start, start + CHUNK_ROWS)
                 while len(turns):
                     # Only rows that are at hand, so that a chunk is never larger than its parts' chunks.
-                    places = [np.flatnonzero(turns == at) for at in range(len(cursors))]
-                    beyond = (own[cursor.ready() :] for own, cursor in zip(places, cursors, strict=True))
+                    parts = [(np.flatnonzero(turns == at), cursor) for at, cursor in enumerate(cursors)]
+                    beyond = [own[cursor.ready() :] for own, cursor in parts]
                     size = int(min((own[0] for own in beyond if len(own)), default=len(turns)))
                     marks = [cursor.bookmark for cursor in cursors]
-                    table = concat(
-                        [cursor.take_ready(n) for cursor, n in _with_counts(cursors, turns[:size])]
-                    )
+                    table = concat([cursor.take_ready(int(own.searchsorted(size))) for own, cursor in parts])
                     order = np.argsort(np.argsort(turns[:size], kind="stable"))
                     yield Chunk(take_rows(table, order), start, marks)
                     start, turns = start + size, turns[size:]
@@ -111,10 +109,6 @@ class Mix:
         turns = owners[np.argsort(np.concatenate(times), kind="stable")]
         first = start - sum(firsts)
         return firsts + np.bincount(turns[:first], minlength=len(times)), turns[first : first + stop - start]
-
-
-def _with_counts(cursors: Sequence[Cursor], turns: Indices) -> Iterator[tuple[Cursor, int]]:
-    return zip(cursors, np.bincount(turns, minlength=len(cursors)).tolist(), strict=True)
 
 
 def _jitter(rows: np.typing.NDArray[np.uint64], key: str) -> np.typing.NDArray[np.float64]:

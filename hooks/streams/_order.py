@@ -85,11 +85,13 @@ class SourceRows:
             only._chosen(self.source.schema.empty_table())
         return only
 
-    def order(self, among: int) -> Order | None:
-        """How to shuffle, if so many virtual ranks may have to share one process."""
+    def order(self, among: int, sources: int = 1) -> Order | None:
+        """How to shuffle, if so many virtual ranks, each with so many sources, may have to share one process."""
         if not self.options.shuffle:
             return None
-        window = self.options.shuffle_window or max(self._default_window // min(among, SHARED_LANES), 1)
+        window = self.options.shuffle_window or max(
+            self._default_window // sources // min(among, SHARED_LANES), 1
+        )
         return Order(window, min(max(SHARED_LANES // among, 1), LANES))
 
     def opened(self, order: Order | None, world_size: int, hosted: int = 1) -> SourceRows:

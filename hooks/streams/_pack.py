@@ -20,8 +20,8 @@ from ._step import Chunk, Chunks, Step, Tally
 from ._tokens import Encoder, Ids
 
 NO_LABEL = -100
-CHUNK_ROWS = 8  # few, since a resume and the metrics go by the chunks' bookmarks
-GROUP_SIZES = 16 << 10, 1 << 20  # the least and the most bytes, or ids, to tokenise at once
+CHUNK_TOKENS = 1 << 16  # at most, since a resume and the metrics go by the chunks' bookmarks
+GROUP_SIZES = 16 << 10, 1 << 20  # the least and the most bytes to tokenise at once
 
 
 class _Mark(NamedTuple):
@@ -96,8 +96,9 @@ class Pack:
                         "tokens. Use the same tokenizer and vocabulary, or give the stream another name= to "
                         "start it from its beginning."
                     )
-                for low in range(max(start - row, 0) * length, used, CHUNK_ROWS * length):
-                    at, own = _holder(begins, low), tokens[low : min(low + CHUNK_ROWS * length, used)]
+                size = max(min(max(row // 16, 4), CHUNK_TOKENS // length), 1) * length
+                for low in range(max(start - row, 0) * length, used, size):
+                    at, own = _holder(begins, low), tokens[low : min(low + size, used)]
                     inner = marks[bisect_right(marks, document + at, key=_first) - 1][1]
                     checksum = zlib.crc32(own[:length].data)
                     mark = _Mark(row + low // length, document + at, low - int(begins[at]), checksum, inner)
@@ -133,6 +134,7 @@ def _rows(tokens: Ids, begins: Ids, length: int) -> pa.Table:
     labels = tokens.copy()
     labels[begins] = NO_LABEL
     cuts = np.sort(np.concatenate([begins, np.arange(0, len(tokens) + 1, length)]))
-    positions = np.arange(len(tokens), dtype=np.int64) - np.repeat(cuts[:-1], cuts[1:] - cuts[:-1])
+    positions = np.arange(len(tokens), dtype=np.int64)
+    positions -= np.repeat(cuts[:-1], cuts[1:] - cuts[:-1])
     columns = [pa.FixedSizeListArray.from_arrays(values, length) for values in (tokens, labels, positions)]
     return pa.Table.from_arrays(columns, ["input_ids", "labels", "position_ids"])

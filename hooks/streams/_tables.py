@@ -9,9 +9,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+_LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType
+_NUMBERS = pa.uint16(), pa.int32(), pa.uint32(), pa.int64(), pa.float32(), pa.float64()
+
 
 def is_list(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+    return isinstance(kind, _LISTS)
 
 
 def concat(tables: Sequence[pa.Table]) -> pa.Table:
@@ -50,12 +53,29 @@ def take_rows(table: pa.Table, indices: np.ndarray[Any, Any]) -> pa.Table:
     and overflows past 2 GB of text.
     """
     if 4 * len(indices) >= table.num_rows and table.get_total_buffer_size() < 1 << 30:
-        return table.take(indices)
+        return pa.table([_take(column, indices) for column in table.columns], schema=table.schema)
     batches = table.to_batches()
     starts = np.cumsum([0, *(batch.num_rows for batch in batches)])
     step = max(1, table.num_rows * (256 << 20) // max(table.get_total_buffer_size(), 1))
     parts = [_gather(batches, starts, indices[at : at + step]) for at in range(0, len(indices), step)]
     return pa.concat_tables(parts)
+
+
+def _take(column: pa.ChunkedArray, indices: np.ndarray[Any, Any]) -> Any:
+    """Arrow takes a list's numbers one by one. Seen as bytes, a row is one copy, which is far faster."""
+    kind = column.type
+    if not isinstance(kind, pa.ListType) or kind.value_type not in _NUMBERS or column.null_count:
+        return column.take(indices)
+    lists = column.combine_chunks()
+    numbers, width = lists.values, kind.value_type.byte_width
+    if numbers.null_count or not len(numbers):
+        return lists.take(indices)
+    starts = pa.py_buffer((lists.offsets.to_numpy().astype(np.int64) + numbers.offset) * width)
+    rows = pa.Array.from_buffers(pa.large_binary(), len(lists), [None, starts, numbers.buffers()[1]])
+    _, starts, content = rows.take(indices).buffers()
+    offsets = np.frombuffer(starts, np.int64, len(indices) + 1) // width
+    numbers = pa.Array.from_buffers(kind.value_type, offsets[-1], [None, content])
+    return pa.ListArray.from_arrays(offsets, numbers, kind)
 
 
 def _gather(batches: list[Any], starts: np.ndarray[Any, Any], indices: np.ndarray[Any, Any]) -> pa.Table:

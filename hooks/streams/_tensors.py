@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import torch
 
@@ -64,21 +63,26 @@ def _tensors(name: str, array: pa.Array) -> Any:
         return _tensors(name, array.storage)
     if isinstance(array, pa.DictionaryArray):
         return _tensors(name, array.dictionary_decode())
-    if array.null_count and not pa.types.is_floating(array.type):
+    kind, rows = array.type, len(array)
+    if array.null_count and not pa.types.is_floating(kind):
         raise ValueError(
-            f"Column {name!r} has missing values, which a tensor of {array.type} cannot hold. Fill them in, "
+            f"Column {name!r} has missing values, which a tensor of {kind} cannot hold. Fill them in, "
             "store the column as floats to get NaN, or leave it out with columns=."
         )
-    if not is_list(array.type):
+    if not is_list(kind):
         # A copy: Arrow's memory is read-only, and a view would keep a whole shuffle window alive.
         return torch.from_numpy(array.to_numpy(zero_copy_only=False, writable=True))
-    values = _tensors(name, array.flatten())
-    if isinstance(array, pa.FixedSizeListArray):
-        offsets = np.arange(len(array) + 1) * array.type.list_size
+    if isinstance(kind, pa.FixedSizeListType):
+        width = kind.list_size
+        starts = [width * row for row in (array.offset, array.offset + rows)]
     else:
         offsets = array.offsets.to_numpy()
-    lengths = np.diff(offsets)
-    if isinstance(values, torch.Tensor) and len(array) and (lengths == lengths[0]).all():
-        return values.reshape(len(array), int(lengths[0]), *values.shape[1:])
-    starts = (offsets - offsets[0]).tolist()
-    return [values[start:stop] for start, stop in pairwise(starts)]
+        starts, lengths = offsets.tolist(), offsets[1:] - offsets[:-1]
+        width = int(lengths[0]) if rows and (lengths == lengths[0]).all() else None
+    # Not `flatten`, which takes longer than all the rest.
+    values = _tensors(name, array.values.slice(starts[0], starts[-1] - starts[0]))
+    if width is None:
+        return [values[start - starts[0] : stop - starts[0]] for start, stop in pairwise(starts)]
+    if isinstance(values, torch.Tensor):
+        return values.view(rows, width, *values.shape[1:])
+    return [values[row * width : (row + 1) * width] for row in range(rows)]

@@ -39,14 +39,14 @@ class Encoder:
         self.eos = None if eos is False else checked("eos", eos, 0)
 
     def sizes(self, documents: pa.ChunkedArray) -> Ids:
-        """Each document's bytes, or its ids. It refuses what cannot be packed."""
+        """About each document's bytes. It refuses what cannot be packed."""
         kind = documents.type
         if documents.null_count:
             raise ValueError(f"Column {self.column!r} has missing values. Filter those rows out to pack it.")
         if self._tokenize is None:
             if not (is_list(kind) and pa.types.is_integer(kind.value_type)):
                 raise ValueError(f"Column {self.column!r} holds {kind}, not lists of ids. Give a tokenizer.")
-            return np.asarray(pc.list_value_length(documents), np.int64)
+            return 4 * _lengths(documents)
         text = kind.value_type if isinstance(kind, pa.DictionaryType) else kind
         if text not in (pa.string(), pa.large_string(), pa.string_view()):
             raise ValueError(
@@ -60,7 +60,7 @@ class Encoder:
             flat = pc.list_flatten(documents)
             if flat.null_count:
                 raise ValueError(f"Column {self.column!r} has missing values among its ids.")
-            ids, lengths = np.asarray(flat, np.int64), self.sizes(documents)
+            ids, lengths = np.asarray(flat, np.int64), _lengths(documents)
         else:
             lists = self._tokenize(documents.to_pylist())
             try:
@@ -71,6 +71,10 @@ class Encoder:
         if self.eos is not None:
             ids, lengths = np.insert(ids, np.cumsum(lengths), self.eos), lengths + 1
         return ids, np.cumsum(lengths) - lengths
+
+
+def _lengths(documents: pa.ChunkedArray) -> Ids:
+    return np.asarray(pc.list_value_length(documents), np.int64)
 
 
 def _adapted(tokenizer: Any) -> tuple[Tokenize | None, str | None]:
