@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from ._journal.history import History, read_history
     from ._journal.replay import replay
     from ._journal.writer import JournalWriter
-    from ._relay.past import Past, read_past
     from ._relay.charts import Charts
+    from ._relay.past import Past, read_past
     from ._relay.relay import Relay
 else:
     # These need json, subprocess and more, which would double the time that `import trainhooks` takes.
