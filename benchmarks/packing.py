@@ -1,4 +1,4 @@
-"""Two shuffled sources, mixed 70:30 and packed, beside Grain and `datasets`; and ranks, resumes and memory."""
+"""Two shuffled sources, mixed 70:30 and packed, beside Grain and `datasets`; ranks, resumes, memory."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""What logging 10 scalars costs a 1.3 ms torch step: ours, the SDKs of Comet and W&B, and Lightning's loggers.
+"""What logging 10 scalars costs a 1.3 ms torch step, beside the trackers' SDKs and Lightning's loggers.
 
 Each measurement runs in a forked process of its own, since importing the SDK changes a process. It is
 compared with unlogged steps just before and after it, since a shared machine's speed drifts within seconds.

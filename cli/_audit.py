@@ -33,7 +33,7 @@ class Auditor:
         start = scan.start
         if start["kind"] == "fit" and start["iteration"] and (run := self._lineage.runs.get(start["id"])):
             parent = self._lineage.parent_of(run)
-            if parent and parent.outline.last_logged > run.iteration:
+            if parent and max(parent.outline.logged.values(), default=0) > run.iteration:
                 with contextlib.suppress(JournalError):  # the parent's damage is for its own summary
                     before = _losses(parent.path, run.iteration, NO_LIMIT)
                     return _compare(

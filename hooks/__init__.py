@@ -22,15 +22,12 @@ if TYPE_CHECKING:
     from ._journal.replay import replay
     from ._journal.writer import JournalWriter
     from ._relay.charts import Charts
-    from ._relay.past import Past, read_past
     from ._relay.relay import Relay
 else:
     # These need json, subprocess and more, which would double the time that `import trainhooks` takes.
     _LAZY = {
         "History": "._journal.history",
         "read_history": "._journal.history",
-        "Past": "._relay.past",
-        "read_past": "._relay.past",
         "Charts": "._relay.charts",
         "JournalWriter": "._journal.writer",
         "Relay": "._relay.relay",
@@ -55,7 +52,6 @@ __all__ = [
     "JournalWriter",
     "Loop",
     "OtherRankError",
-    "Past",
     "Place",
     "PluginStats",
     "Reading",
@@ -68,7 +64,6 @@ __all__ = [
     "gradient_norm",
     "hookimpl",
     "read_history",
-    "read_past",
     "redact",
     "replay",
     "require_extra",

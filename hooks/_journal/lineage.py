@@ -25,7 +25,7 @@ class Outline:
     """What a journal says beside its numbers."""
 
     reached: int = 0
-    last_logged: int = -1  # the iteration of its last metric or artifact
+    logged: dict[str, int] = dataclasses.field(default_factory=dict)  # each stage's last iteration
     checkpoints: set[int] = dataclasses.field(default_factory=set)
     params: dict[str, Any] | None = None  # the first that it logged
 
@@ -47,7 +47,7 @@ class Entry:
         with contextlib.suppress(JournalError), JournalReader(self.path) as reader:
             for number, raw in enumerate(reader.raw_lines(), 1):
                 if raw.startswith((b'{"event":"metrics"', b'{"event":"iteration_end"')) and raw[-1:] == b"\n":
-                    common[raw[10]] = raw, number
+                    common[raw.partition(b'"stage":')[2].partition(b',"scope"')[0]] = raw, number
                 elif record := reader.check(raw, number):
                     _add_to(outline, record)
         for raw, number in common.values():
@@ -57,13 +57,14 @@ class Entry:
 
     @functools.cached_property
     def tracker_job(self) -> str | None:
-        return tracker_job_of(self.path)
+        return relay_option(self.path, "job", "experiment_key")
 
 
-def tracker_job_of(journal: str | os.PathLike[str]) -> str | None:
-    """The job that a relay's resume command names."""
+def relay_option(journal: str | os.PathLike[str], *names: str) -> str | None:
+    """The one-word value that a relay's resume command gives to any of these options."""
+    pattern = rf"""(?:-o '?|--)(?:{"|".join(names)})[= ](?:\\")?([\w.:-]+)"""
     with contextlib.suppress(OSError), open(f"{journal}.delivery", "rb") as file:
-        if found := re.search(rb"-o '?(?:job|experiment_key)=(?:\\\")?([\w.-]+)", file.read(1 << 20)):
+        if found := re.search(pattern.encode(), file.read(1 << 20)):
             return found[1].decode()
     return None
 
@@ -72,7 +73,7 @@ def _add_to(outline: Outline, record: Record) -> None:
     event, iteration = record["event"], record["iteration"]
     outline.reached = max(outline.reached, iteration)
     if event in ("metrics", "artifact"):
-        outline.last_logged = max(outline.last_logged, iteration)
+        outline.logged[record["stage"]] = max(outline.logged.get(record["stage"], 0), iteration)
     elif event == "checkpoint":
         outline.checkpoints.add(iteration)
     elif event == "params" and outline.params is None:

@@ -1,19 +1,18 @@
-"""`Charts`: what the helper side of every tracker shares. Names, the x axis, batches and refusals."""
+"""`Charts`: what the helper side of every tracker shares. Names, the x axis, and going back."""
 
 from __future__ import annotations
 
+import hashlib
 import os
-from collections import Counter, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from .._runtime.run import Run
 from .._values.errors import ConfigError
 from .._values.logging import get_logger
 from ..specs import Scope, Status, hookimpl
-
-# After this many refusals in a row, a name's refused batches are dropped whole: searching costs requests.
-MAX_REFUSALS = 20
+from .outbox import Outbox
+from .past import Past
 
 log = get_logger("trainhooks")
 
@@ -26,7 +25,21 @@ class Charts:
     Args:
         stage_prefix: Whether a name is `stage/name`, or stays as it was logged.
         axis: Whether charts count batches (`iteration`) or updates (`step`).
+        rewind: After a resume from behind the last logged point, `keep` the tracker's run, or `fork` a new
+            one, which hears the surviving line first.
     """
+
+    # Set by a tracker that can clear its run. It hears the surviving line again, in place of a fork.
+    rewrites = False
+
+    class Line(NamedTuple):
+        """Where in the tracker a run belongs."""
+
+        key: str  # of the tracker's run: the job, or 32 letters and digits after a fork
+        supersedes: str | None = None  # the key to mark, if this run forks
+        replaces: tuple[str, ...] = ()  # the ids of the runs whose points to clear, if this one rewrites
+        stages_ahead: frozenset[str] = frozenset()  # for an evaluation: those charted beyond its point
+        is_new: bool = True  # false if an earlier helper has delivered a part of this run
 
     class Moment(NamedTuple):
         """Where a value goes on a chart."""
@@ -41,18 +54,60 @@ class Charts:
             return f"step-{self.step:07d}-{round(self.time * 1e6):x}"
 
     def __init__(
-        self, *, stage_prefix: bool = True, axis: Literal["iteration", "step"] = "iteration"
+        self,
+        *,
+        stage_prefix: bool = True,
+        axis: Literal["iteration", "step"] = "iteration",
+        rewind: Literal["keep", "fork"] = "keep",
     ) -> None:
         if not isinstance(stage_prefix, bool):
             raise ConfigError(f"'stage_prefix' must be true or false, not {stage_prefix!r}")
         if axis not in ("iteration", "step"):
             raise ConfigError(f"'axis' must be 'iteration' or 'step', not {axis!r}")
-        self.stage_prefix, self.axis = stage_prefix, axis
+        if rewind not in ("keep", "fork"):
+            raise ConfigError(f"'rewind' must be 'keep' or 'fork', not {rewind!r}")
+        self.stage_prefix, self.axis, self.rewind = stage_prefix, axis, rewind
+        self._journal: str | None = None
+        self._past, self._is_new = Past(None), True
         self._stages: dict[str, str | None] = {}  # of each bare name; None once a collision is warned of
         self._held: dict[str, float] = {}
         self._held_at = Charts.Moment(0, 0, 0.0)
         self._updates = 0  # `run.step` before the batch in hand
         self._outboxes: list[Outbox] = []
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The arguments, for a relay's `options_for_helper`."""
+        return {"stage_prefix": self.stage_prefix, "axis": self.axis, "rewind": self.rewind}
+
+    def follow(self, journal: str | os.PathLike[str] | None, *, is_new: bool = True) -> None:
+        """Name the run's journal. In a helper that is done for you, before `on_run_start`."""
+        self._journal, self._is_new = journal and os.fspath(journal), is_new
+
+    def line(self, job: str) -> Charts.Line:
+        """Where the run belongs, as told by the job's journals that lie beside its own."""
+        past = self._read_past()
+        keys = [job, *(hashlib.sha256(f"{job} {fork}".encode()).hexdigest()[:32] for fork in past.forks)]
+        return Charts.Line(
+            keys[-1],
+            keys[-2] if self._starts_over("fork") and past.forks else None,
+            tuple(past.runs) if self._starts_over("rewrite") and past.is_whole else (),
+            frozenset(past.stages_ahead),
+            self._is_new,
+        )
+
+    def earlier_events(self) -> Iterator[tuple[str, tuple[Any, ...]]]:
+        """What the helper delivers after `on_run_start`, ahead of the run's own events."""
+        past = self._read_past()
+        if self._starts_over("keep"):
+            log.warning(
+                "this run goes on from behind the last logged point, so its charts double back: "
+                'set rewind="fork" to go on in a new run that holds only the surviving line'
+            )
+        elif self._starts_over("fork") or (self._starts_over("rewrite") and past.is_whole):
+            if not past.is_whole:
+                log.warning("the new run's charts start late: an earlier journal of the job is missing")
+            yield from past.events()
 
     def add_metrics(self, metrics: Mapping[str, float], at: Charts.Moment, scope: Scope) -> None:
         """Take values under their final names."""
@@ -116,6 +171,14 @@ class Charts:
             self._release(self._held_at)
         self.flush()
 
+    def _read_past(self) -> Past:
+        if self._past.journal != self._journal:
+            self._past = Past(self._journal)
+        return self._past
+
+    def _starts_over(self, rewind: str) -> bool:
+        return ("rewrite" if self.rewrites else self.rewind) == rewind and self._is_new and self._past.rewound
+
     def _release(self, at: Charts.Moment) -> None:
         self.add_metrics(self._held, at, "batch")
         self._held = {}
@@ -131,47 +194,3 @@ class Charts:
                 f"rename one, or set stage_prefix=True"
             )
         return name
-
-
-class Outbox:
-    """Items that wait for a flush. See `Charts.outbox`."""
-
-    def __init__(self, send: Callable[[list[Any]], str | None], size: int) -> None:
-        self._send, self._size = send, size
-        self._waiting: list[tuple[str, Any]] = []
-        self._batches: deque[list[tuple[str, Any]]] = deque()
-        self._refusals: Counter[str] = Counter()  # in a row, for each name that was ever refused
-
-    def add(self, name: str, item: Any) -> None:
-        self._waiting.append((name, item))
-
-    def flush(self) -> None:
-        waiting, self._waiting = self._waiting, []
-        # A name that was refused before travels alone, so that it holds up no other.
-        groups: dict[str | None, list[tuple[str, Any]]] = {}
-        for entry in waiting:
-            groups.setdefault(entry[0] if entry[0] in self._refusals else None, []).append(entry)
-        for group in groups.values():
-            self._batches += (group[start : start + self._size] for start in range(0, len(group), self._size))
-        while self._batches:
-            batch = self._batches[0]
-            reason = self._send([item for _, item in batch])
-            self._batches.popleft()
-            if reason is not None:
-                self._batches.extendleft(reversed(self._split(batch, reason)))
-            elif batch[0][0] in self._refusals:
-                self._refusals[batch[0][0]] = 0
-
-    def _split(self, batch: list[tuple[str, Any]], reason: str) -> list[list[tuple[str, Any]]]:
-        """The halves of a refused batch: by name, and then by position. None once the culprit is found."""
-        names = list(dict.fromkeys(name for name, _ in batch))
-        if len(names) > 1:
-            first = set(names[: len(names) // 2])
-            return [[entry for entry in batch if (entry[0] in first) is wanted] for wanted in (True, False)]
-        (name,) = names
-        if len(batch) > 1 and self._refusals[name] < MAX_REFUSALS:
-            return [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
-        if name not in self._refusals:
-            log.warning(f"{name!r} was refused ({reason}). What is refused stays in the journal only")
-        self._refusals[name] += len(batch)
-        return []

@@ -1,84 +1,95 @@
-"""`read_past`: what a job did before the run that a relay's worker delivers."""
+"""What a job did before the run that a relay's worker delivers."""
 
 from __future__ import annotations
 
-import weakref
+import heapq
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .._journal.lineage import Lineage, Segment, journals_in, tracker_job_of
+from .._journal.lineage import Entry, Lineage, Segment, journals_in, relay_option
 from .._journal.reader import JournalReader
 from .._journal.replay import Playback
-from .._runtime.run import Run
-from ..specs import EVENTS
 
-# The worker enters its run here.
-journal_of: weakref.WeakKeyDictionary[Run, str] = weakref.WeakKeyDictionary()
+_CHARTED = {"on_params", "on_metrics", "on_artifact", "on_iteration_end", "on_epoch_start", "on_epoch_end"}
 
 
-def read_past(run: Run) -> Past:
-    """In a relay's helper, the past of `run`, from the journals beside its own. Elsewhere it is empty."""
-    past = Past()
-    if run not in journal_of or not (run.iteration or run.parent_id):
-        return past
-    journal = journal_of[run]
-    beside = journals_in(Path(journal).parent)
-    with JournalReader(journal) as reader:
-        start = reader.read()
-    if start and start["process"] is None:  # a replay: the originals may lie here too, as another job's
-        job = tracker_job_of(journal)
-        beside = [other for other in beside if tracker_job_of(other) == job]
-    lineage = Lineage(beside, skip_damaged=True)
-    if (own := lineage.runs.get(run.id)) is None:
-        return past
-    # Later runs do not count, so that a late or a repeated delivery gets the same answers.
-    runs = [other for other in lineage.runs.values() if other.time <= own.time]
-    held: dict[str, int] = {}
-    for fit in (other for other in runs if other.is_fit and lineage.job_of(other) == lineage.job_of(own)):
-        line = lineage.line_to(fit, [])
-        past.rewound = bool(held) and held != _points(line[:-1])
-        if past.rewound:
-            past.forks.append(fit.id)
-        held = _points(line)
-    past.rewound &= own.is_fit
-    past._line = [segment for segment in lineage.line_to(own, runs) if segment.entry is not own]
-    return past
+class Past:
+    """A job up to the start of one journal's run, as the same relay's journals beside it tell.
+
+    Attributes:
+        rewound: Whether the run is a fit that does not go on from the job's last logged point.
+        forks: The ids of the rewound fits that had `rewind="fork"`, oldest first, this run included.
+        runs: The ids of the job's earlier runs.
+        is_whole: Whether the journals reach back to the job's start.
+        stages_ahead: The stages that the job has logged beyond the point where the run starts.
+    """
+
+    def __init__(self, journal: str | None) -> None:
+        self.journal = journal
+        self.rewound = self.is_whole = False
+        self.forks: list[str] = []
+        self.runs: list[str] = []
+        self.stages_ahead: set[str] = set()
+        self._line: list[Segment] = []
+        if journal is None:
+            return
+        with JournalReader(journal) as reader:
+            start = reader.read()
+        if start and (start["iteration"] or start["parent_id"]):
+            relay = _relay_of(journal)
+            beside = [other for other in journals_in(Path(journal).parent) if _relay_of(other) == relay]
+            lineage = Lineage(beside, skip_damaged=True)
+            if own := lineage.runs.get(start["id"]):
+                self._trace(lineage, own)
+
+    def events(self) -> Iterator[tuple[str, tuple[Any, ...]]]:
+        """The surviving line as hooks and their arguments, by iteration. Each `run` is the earlier one."""
+        fits = (event for segment in self._line if segment.entry.is_fit for event in _events_of(segment))
+        evaluations = sorted((s for s in self._line if not s.entry.is_fit), key=lambda s: s.entry.iteration)
+        others = (event for segment in evaluations for event in _events_of(segment))
+        return heapq.merge(fits, others, key=lambda event: event[1][0].iteration)
+
+    def _trace(self, lineage: Lineage, own: Entry) -> None:
+        # Later runs do not count, so that a late or a repeated delivery gets the same answers.
+        job = lineage.job_of(own)
+        runs = [run for run in lineage.runs.values() if run.time <= own.time and lineage.job_of(run) == job]
+        self.runs = [run.id for run in runs if run is not own]
+        charted: dict[str, int] = {}
+        for fit in (run for run in runs if run.is_fit):
+            line = lineage.line_to(fit, [])
+            rewound = bool(charted) and charted != _points(line[:-1])
+            if rewound and relay_option(fit.path, "rewind") == "fork":
+                self.forks.append(fit.id)
+            if fit is own:
+                self.rewound = rewound
+            else:
+                charted = _points(line)
+        line = lineage.line_to(own, runs)
+        self._line = [segment for segment in line if segment.entry is not own]
+        first = line[0].entry
+        self.is_whole = not first.iteration or first.start["job_id"] == first.id
+        if not own.is_fit:
+            stages = (item for run in runs if run is not own for item in run.outline.logged.items())
+            self.stages_ahead = {stage for stage, iteration in stages if iteration > own.iteration}
+
+
+def _relay_of(journal: str | Path) -> tuple[str | None, ...]:
+    return relay_option(journal, "job", "experiment_key"), relay_option(journal, "plugin")
 
 
 def _points(line: list[Segment]) -> dict[str, int]:
     """How far each run's points go on a line."""
-    return {
-        entry.id: min(until, entry.outline.last_logged)
-        for entry, until in line
-        if entry.outline.last_logged >= 0
-    }
+    logged = ((entry, until) for entry, until in line if entry.outline.logged)
+    return {entry.id: min(until, max(entry.outline.logged.values())) for entry, until in logged}
 
 
-class Past:
-    """A job's surviving line, up to the point that a run goes on from.
-
-    Attributes:
-        rewound: Whether this run is a fit that does not go on from the job's last logged point.
-        forks: The ids of the job's fits that were rewound, oldest first, this one included.
-    """
-
-    def __init__(self) -> None:
-        self.rewound = False
-        self.forks: list[str] = []
-        self._line: list[Segment] = []
-
-    def events(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        """Each `on_params`, `on_metrics` and `on_artifact` on the line, with its arguments by name.
-
-        The `run` among them is the earlier one, as it stood at that event.
-        """
-        for entry, until in self._line:
-            with JournalReader(entry.path) as reader:
-                playback = Playback(reader.read() or entry.start)
-                for record in reader:
-                    if record["iteration"] > until:
-                        break
-                    hook, arguments = playback.enter(record)
-                    if hook in ("on_params", "on_metrics", "on_artifact") and not record["for"]:
-                        yield hook, dict(zip(EVENTS[record["event"]].arguments, arguments, strict=True))
+def _events_of(segment: Segment) -> Iterator[tuple[str, tuple[Any, ...]]]:
+    with JournalReader(segment.entry.path) as reader:
+        playback = Playback(reader.read() or segment.entry.start)
+        for record in reader:
+            if record["iteration"] > segment.until:
+                break
+            hook, arguments = playback.enter(record)
+            if hook in _CHARTED and not record["for"]:
+                yield hook, arguments

@@ -21,10 +21,11 @@ from .._journal.replay import Playback
 from .._loading.references import find_factory
 from .._loading.registry import register
 from .._runtime.dispatch import Dispatcher
+from .._runtime.run import Run
 from .._values.errors import ConfigError, JournalError, describe
 from .._values.secrets import MASK, is_secret_name, redact
+from .charts import Charts
 from .delivery import Delivery
-from .past import journal_of
 
 # A flush comes after this many values or seconds. That bounds what is sent twice after a crash.
 FLUSH_VALUES = 1_000
@@ -93,9 +94,7 @@ class Worker:
         if start is None:
             raise JournalError(f"{self._reader.path} is empty")
         playback = Playback(start)
-        journal_of[playback.run] = self._reader.path
-        self._send("on_run_start", playback.run)
-        self._supervisor.tell("working")
+        self._start(playback.run)
         for skipped in self._reader.skip_to(self._delivery.lines):
             playback.run.total_iterations = skipped["total_iterations"] or playback.run.total_iterations
         if self._open_epoch:
@@ -122,6 +121,17 @@ class Worker:
             raise JournalError(f"the journal lacks {lost:,} events")
         self._line = self._reader.line
         self._record(done=True)
+
+    def _start(self, run: Run) -> None:
+        charts = self._plugin if isinstance(self._plugin, Charts) else None
+        if charts:
+            charts.follow(self._reader.path, is_new=not self._delivery.lines)
+        self._send("on_run_start", run)
+        self._supervisor.tell("working")
+        for hook, arguments in charts.earlier_events() if charts else ():
+            self._send(hook, *arguments)
+            self._unflushed += len(arguments[1]) if hook in ("on_metrics", "on_params") else 0
+            self._flush_if_due()
 
     def _follow(self) -> Iterator[Record]:
         while True:

@@ -86,7 +86,7 @@ class SourceRows:
         return only
 
     def order(self, among: int, sources: int = 1) -> Order | None:
-        """How to shuffle, if so many virtual ranks, each with so many sources, may have to share one process."""
+        """How to shuffle, if one process may host so many virtual ranks, each with so many sources."""
         if not self.options.shuffle:
             return None
         window = self.options.shuffle_window or max(

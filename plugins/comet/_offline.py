@@ -17,7 +17,7 @@ from trainhooks import ConfigError, Run, get_logger, hookimpl
 from trainhooks.specs import Status
 
 from . import _wire
-from ._sender import Sender, milliseconds
+from ._sender import SUPERSEDED_BY, SUPERSEDED_TAG, Sender, milliseconds
 from ._wire import Asset, Point
 
 log = get_logger("comet")
@@ -32,6 +32,8 @@ class OfflineSender(Sender):
 
     @hookimpl
     def on_run_start(self, run: Run) -> None:
+        if old_key := self.line(self.job).supersedes:
+            self._supersede(old_key, run)
         self._started = milliseconds(run)
         # Named by the run: a resume adds an archive, and a second delivery of one run replaces its own.
         self._path = self._directory / archive_name(self.key, run.time, run.id[:8])
@@ -66,6 +68,19 @@ class OfflineSender(Sender):
     def on_run_end(self, run: Run, status: Status, error: BaseException | None) -> None:
         crash = self.note_end(run, status, error)
         super().on_run_end(run, status, error)
+        self._close(run, crash)
+
+    def _supersede(self, key: str, run: Run) -> None:
+        """A small archive for the old experiment, with nothing but its mark."""
+        where = {"workspace": self.workspace, "project_name": self.project_name}
+        old = OfflineSender(
+            save_dir=str(self._directory), experiment_key=key, online=False, tags=[SUPERSEDED_TAG], **where
+        )
+        old.on_run_start(run)
+        old.send_other(SUPERSEDED_BY, self.key)
+        old._close(run, None)
+
+    def _close(self, run: Run, crash: str | None) -> None:
         with self._writing(), tempfile.TemporaryDirectory() as scratch:
             with self._messages, self._archive.open(_wire.MESSAGES_FILE, "w", force_zip64=True) as messages:
                 self._messages.seek(0)

@@ -12,7 +12,7 @@ from trainhooks import Charts, Run, get_logger, hookimpl
 from trainhooks.specs import Scope, Status
 
 from ._rate import Pacer, Thinner
-from ._sender import Sender
+from ._sender import SUPERSEDED_BY, SUPERSEDED_TAG, Sender
 from ._wire import MAX_BATCH, Asset, NoAnswer, Point, Refused, Server
 
 CHECK_SECONDS = 3.0
@@ -102,6 +102,10 @@ class OnlineSender(Sender):
         self._server.send_state(alive=True)  # a resume clears the mark of an earlier crash
         if self.tags and (reason := self._refusal_of(self._server.send_tags, self.tags)):
             log.warning(f"the tags were refused ({reason})")
+        if old_key := self.line(self.job).supersedes:
+            old = Server(self._api_key, old_key, None)
+            self._refusal_of(old.send_tags, [SUPERSEDED_TAG])
+            self._refusal_of(old.send_other, SUPERSEDED_BY, self.key)
         if self.sdk_options:
             self._scratch = tempfile.TemporaryDirectory()
             self._gatherer = self.start_sdk(self._scratch.name, self._api_key)

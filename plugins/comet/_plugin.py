@@ -43,6 +43,7 @@ class Comet(Relay):
         rate_limit: The most metric values to send in a minute; 0 for no limit.
         stage_prefix: Whether a name is `stage/name`, or stays as it was logged.
         axis: Whether charts count batches (`iteration`) or updates (`step`).
+        rewind: After a resume from behind the last logged point, `keep` the run or `fork` a new one.
         deadline: How many seconds the end of a run waits for delivery.
         rest_api_key: No longer needed, and ignored.
     """
@@ -62,6 +63,7 @@ class Comet(Relay):
         rate_limit: int = 12_000,
         stage_prefix: bool = True,
         axis: Literal["iteration", "step"] = "iteration",
+        rewind: Literal["keep", "fork"] = "keep",
         deadline: float = 30.0,
         rest_api_key: str | None = None,
     ) -> None:
@@ -96,11 +98,12 @@ class Comet(Relay):
         self._rate_limit, self._end_seconds = rate_limit, deadline
         self._run: Run | None = None
         self._rank: int | None = None
-        self._charts = Charts(stage_prefix=stage_prefix, axis=axis)
+        self._charts = Charts(stage_prefix=stage_prefix, axis=axis, rewind=rewind)
         self._experiment: Any = None
         self._experiment_at: tuple[int, int] | None = None
         self._early: EarlyExperiment | None = None
         self._hooks_name: str | None = None
+        self._followed_job: str | None = None
         self.name = experiment_name or settings.get("COMET_START_EXPERIMENT_NAME")
         super().__init__(
             OnlineSender if self._online else OfflineSender,
@@ -118,8 +121,8 @@ class Comet(Relay):
 
     @property
     def version(self) -> str:
-        """The experiment's key."""
-        return self.job
+        """The experiment's key. A fork has its own, which is known once its run has started."""
+        return self._charts.line(self.job).key if self._followed_job == self.job else self.job
 
     @property
     def save_dir(self) -> str | None:
@@ -206,10 +209,9 @@ class Comet(Relay):
         }
         by_mode: dict[str, Any] = {"api_key": self._api_key, "rate_limit": self._rate_limit}
         return {
-            "experiment_key": self.version,
+            "experiment_key": self.job,
             "online": self._online,
-            "stage_prefix": self._charts.stage_prefix,
-            "axis": self._charts.axis,
+            **self._charts.options,
             **(by_mode if self._online else {"save_dir": self._save_dir}),
             **{name: value for name, value in optional.items() if value},
         }
@@ -220,6 +222,9 @@ class Comet(Relay):
         if not self._disabled:
             super().on_run_start(run)
         self._run, self._rank = run, run.rank
+        if self._charts.rewind == "fork":
+            self._charts.follow(self.path)
+            self._followed_job = self.job
         if self._experiment is not None and not self._experiment.ended and self._is_logging():
             if self._experiment.get_key() == self.version:
                 self._follow_run()

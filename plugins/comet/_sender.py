@@ -17,6 +17,7 @@ from ._wire import Asset, Point
 
 # A name set in mid-run reaches the helper as a param of this name.
 NAME_PARAM = "comet/experiment_name"
+SUPERSEDED_TAG, SUPERSEDED_BY = "superseded", "superseded_by"
 MAX_NAME_CHARS = 100
 MAX_VALUE_CHARS = 1_000
 
@@ -41,7 +42,7 @@ class Sender(Charts):
     ) -> None:
         super().__init__(**charts)
         _wire.take_over_process()
-        self.key, self.workspace, self.project_name = experiment_key, workspace, project_name
+        self.job, self.workspace, self.project_name = experiment_key, workspace, project_name
         self.tags = tags or []
         self._others = self.outbox(lambda items: self.send_other(*items[0]), 1)
         self._params = self.outbox(self.send_params, _wire.MAX_BATCH)
@@ -52,6 +53,10 @@ class Sender(Charts):
         self._online = online
         self.sdk_options = sdk_options or {}
         _sdk.check_sdk_options(self.sdk_options)
+
+    @property
+    def key(self) -> str:
+        return self.line(self.job).key
 
     def send_other(self, name: str, value: object) -> str | None:
         raise NotImplementedError

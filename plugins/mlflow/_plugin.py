@@ -25,6 +25,7 @@ class MLflow(Relay):
         job: What ties runs to one MLflow run. By default a random name, which a checkpoint carries.
         stage_prefix: Whether a name is `stage/name`, or stays as it was logged.
         axis: Whether charts count batches (`iteration`) or updates (`step`).
+        rewind: After a resume from behind the last logged point, `keep` the run or `fork` a new one.
         default_store: Whether to use `sqlite:///mlflow.db` if no URI is given.
         journal_dir: Where the journals go.
         deadline: How many seconds the end of a run waits for delivery.
@@ -42,6 +43,7 @@ class MLflow(Relay):
         job: str | None = None,
         stage_prefix: bool = True,
         axis: Literal["iteration", "step"] = "iteration",
+        rewind: Literal["keep", "fork"] = "keep",
         default_store: bool = True,
         journal_dir: str | os.PathLike[str] = ".trainhooks",
         deadline: float = 30.0,
@@ -67,7 +69,7 @@ class MLflow(Relay):
             self._settings["tags"] = {str(name): str(value) for name, value in tags.items()}
         if redact(uri := self._settings["tracking_uri"]) != uri:
             self._settings["default_store"] = False  # for the resume command, which leaves out such a URI
-        self._charts = Charts(stage_prefix=stage_prefix, axis=axis)
+        self._charts = Charts(stage_prefix=stage_prefix, axis=axis, rewind=rewind)
         self._hooks_name: str | None = None
         super().__init__(Sender, directory=journal_dir, deadline=deadline, job=job)
 
@@ -76,8 +78,7 @@ class MLflow(Relay):
             "job": self.job,
             **({"run_name": self._hooks_name} if self._hooks_name else {}),
             **self._settings,
-            "stage_prefix": self._charts.stage_prefix,
-            "axis": self._charts.axis,
+            **self._charts.options,
         }
 
     @hookimpl

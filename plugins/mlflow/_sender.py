@@ -18,7 +18,7 @@ from trainhooks.specs import Scope, Status
 from ._artifacts import log_artifact
 
 SQLITE = re.compile(r"(?P<scheme>sqlite(\+\w+)?:///)(?P<path>[^?]+)(?P<query>.*)")
-_JOB_TAG = "trainhooks.job"
+_JOB_TAG, _FORK_TAG, _SUPERSEDED_TAG = "trainhooks.job", "trainhooks.fork", "trainhooks.superseded_by"
 _STATUS = {"completed": "FINISHED", "stopped": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"}
 # A proxy's answer and a database's own refusal have no error code that tells them from a passing fault.
 _REFUSAL = re.compile(r"error code 4(00|13)\b|\bDataError\b")
@@ -104,14 +104,24 @@ class Sender(Charts):
         self._client.set_terminated(self._run_id, _STATUS[status], _ms(run))
 
     def _find_run(self, run: Run) -> Any:
-        client = self._client
+        client, line = self._client, self.line(self._job)
         if self._given_run:
             given = _existing(client.get_run, self._given_run, "run_id (or MLFLOW_RUN_ID)")
             client.set_tag(self._given_run, _JOB_TAG, self._job)
-            return given
-        experiment = self._find_experiment()
-        earlier = client.search_runs([experiment], f"tags.`{_JOB_TAG}` = '{self._job}'", max_results=1)
-        return earlier[0] if earlier else client.create_run(experiment, _ms(run), self._tags, self._run_name)
+            if line.key == self._job:
+                return given
+        experiment = given.info.experiment_id if self._given_run else self._find_experiment()
+        earlier = client.search_runs([experiment], f"tags.`{_JOB_TAG}` = '{self._job}'")
+        by_key = {one.data.tags.get(_FORK_TAG, self._job): one for one in reversed(earlier)}
+        old = by_key.get(line.supersedes)
+        if (ours := by_key.get(line.key)) is None:
+            tags = self._tags if line.key == self._job else {**self._tags, _FORK_TAG: line.key}
+            ours = client.create_run(
+                experiment, _ms(run), tags, self._run_name or (old and old.info.run_name)
+            )
+        if old:
+            client.set_tag(old.info.run_id, _SUPERSEDED_TAG, ours.info.run_id)
+        return ours
 
     def _find_experiment(self) -> str:
         client = self._client

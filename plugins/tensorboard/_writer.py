@@ -21,6 +21,8 @@ from ._summaries import summary_of, text_summary, utf8
 class Writer(Charts):
     """TensorBoard's own `EventFileWriter` writes on a thread, which hides a failure."""
 
+    rewrites = True
+
     def __init__(self, *, log_dir: str, job: str, name: str = "", **charts: Any) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.summary.writer.record_writer import RecordWriter
@@ -35,11 +37,20 @@ class Writer(Charts):
 
     @hookimpl
     def on_run_start(self, run: Run) -> None:
+        line, step = self.line(self._job), self.moment(run).step
+        # TensorBoard drops a chart's later points when an earlier one arrives.
+        if line.stages_ahead and (run.kind == "validate" or "test" in line.stages_ahead):
+            self._directory /= f"{run.kind}-at-{step}"
         self._directory.mkdir(parents=True, exist_ok=True)
-        # TensorBoard reads a folder's files in the order of their names.
-        name = f"events.out.tfevents.{time.time():.6f}.{run.id[:8]}"
+        self._set_aside(line.replaces)
+        # TensorBoard reads a folder's files in the order of their names, and a delivery may come late.
+        name = f"events.out.tfevents.{run.time:.6f}.{time.time_ns()}.{run.id[:8]}"
         self._file = io.FileIO(self._directory / name, "x")
         self._add(self._event(wall_time=run.time, file_version="brain.Event:2"))
+        if run.kind == "fit" and line.is_new:
+            # This hides the points from that step on, also where the job's journals are gone.
+            first = 0 if line.replaces else step + 1
+            self._add(self._event(wall_time=run.time, step=first, session_log={"status": "START"}))
 
     @hookimpl
     def on_params(self, params: Mapping[str, Any]) -> None:
@@ -70,6 +81,14 @@ class Writer(Charts):
         super().on_run_end(run, status, error)
         os.fsync(self._file.fileno())
         self._file.close()
+
+    def _set_aside(self, runs: tuple[str, ...]) -> None:
+        """TensorBoard reads only files with `tfevents` in their names. The last ones set aside are kept."""
+        files = [file for run in runs for file in self._directory.rglob(f"events.out.tfevents.*.{run[:8]}")]
+        for older in list(self._directory.rglob("events.out.superseded.*")) if files else ():
+            older.unlink()
+        for file in files:
+            file.rename(file.with_name(file.name.replace("tfevents", "superseded")))
 
     def _write_artifact(self, name: str, kind: str, path: Path, at: Charts.Moment) -> str | None:
         self._write_out()  # so that memory holds one artifact at a time

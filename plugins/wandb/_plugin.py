@@ -28,6 +28,7 @@ class WandB(Relay):
         job: The run's id. By default `WANDB_RUN_ID`, or else a random one, which a checkpoint carries.
         stage_prefix: Whether a name is `stage/name`, or stays as it was logged.
         axis: Whether charts count batches (`iteration`) or updates (`step`).
+        rewind: After a resume from behind the last logged point, `keep` the run or `fork` a new one.
         deadline: How many seconds the end of a run waits for delivery.
     """
 
@@ -43,6 +44,7 @@ class WandB(Relay):
         job: str | None = None,
         stage_prefix: bool = True,
         axis: Literal["iteration", "step"] = "iteration",
+        rewind: Literal["keep", "fork"] = "keep",
         deadline: float = 30.0,
     ) -> None:
         require_extra("wandb", "wandb")
@@ -60,7 +62,7 @@ class WandB(Relay):
             raise ConfigError(f"W&B's 'directory' must be a path, not {type(directory).__name__}")
         root = os.path.abspath(os.path.expanduser(directory or os.environ.get("WANDB_DIR") or "."))
         self._settings["directory"] = root
-        self._charts = Charts(stage_prefix=stage_prefix, axis=axis)
+        self._charts = Charts(stage_prefix=stage_prefix, axis=axis, rewind=rewind)
         self._hooks_name: str | None = None
         super().__init__(
             Sender,
@@ -74,8 +76,7 @@ class WandB(Relay):
             "job": self.job,
             **({"name": self._hooks_name} if self._hooks_name else {}),
             **self._settings,
-            "stage_prefix": self._charts.stage_prefix,
-            "axis": self._charts.axis,
+            **self._charts.options,
         }
 
     @hookimpl

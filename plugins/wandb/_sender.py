@@ -58,7 +58,7 @@ class Sender(Charts):
             os.environ["WANDB_MODE"] = mode
         self._environment = dict(os.environ)
         super().__init__(**charts)
-        self._id, self._directory, self._mode, self._project = job, directory, mode, project
+        self._job, self._directory, self._mode, self._project = job, directory, mode, project
         self._described: dict[str, Any] = {"entity": entity, "name": name, "tags": tags}
         self._params = self.outbox(self._send_params, 1_000)
         self._rows = self.outbox(lambda items: _refusal_of(items[0]), 1)
@@ -68,11 +68,16 @@ class Sender(Charts):
     def on_run_start(self, run: Run) -> None:
         import wandb
 
+        line = self.line(self._job)
         self._number_key, claim = f"_trainhooks_{run.id[:8]}", f"trainhooks-{run.id}"
-        for unfinished in Path(self._directory).glob(f"*wandb/offline-run-*-{self._id}*/{claim}"):
+        for unfinished in Path(self._directory).glob(f"*wandb/offline-run-*-{line.key}*/{claim}"):
             shutil.rmtree(unfinished.parent)
         try:
-            self._run = self._open()
+            if line.supersedes:
+                old = self._open(line.supersedes)
+                old.tags, old.summary["superseded_by"] = (*(old.tags or ()), "superseded"), line.key
+                old.finish(_EXIT_CODES["interrupted"])
+            self._run = self._open(line.key)
             self._on_server = self._rows_on_server()
         except Exception as error:
             wandb.teardown()  # else the next attempt finds the id in use
@@ -122,7 +127,7 @@ class Sender(Charts):
         elif cause := _fatal_error(Path(self._run.settings.log_internal)):
             raise ConfigError(f"the SDK gave up uploading: {cause}")
 
-    def _open(self) -> Any:
+    def _open(self, key: str) -> Any:
         import wandb
 
         settings = wandb.setup().settings  # from the environment and W&B's own files
@@ -130,7 +135,7 @@ class Sender(Charts):
         if self._mode == "online" and not has_key:
             raise wandb.errors.UsageError("there is no API key: set WANDB_API_KEY, or run `wandb login`")
         return wandb.init(
-            id=self._id,
+            id=key,
             resume="allow",
             mode=self._mode or ("online" if has_key and settings.mode == "online" else "offline"),
             dir=self._directory,

@@ -1,8 +1,11 @@
 import math
 import os
+import shutil
+from pathlib import Path
 
 import pytest
 
+from tests.journal.jobs import fit
 from tests.support.tracking import VERSION_1, losses, printed_command, run_command, run_test, train
 from trainhooks import ConfigError, Hooks, replay
 from trainhooks.plugins.tensorboard import TensorBoard
@@ -65,3 +68,46 @@ def test_a_remote_folder_is_refused():
 def test_the_contract(caplog):
     check_plugin(lambda: TensorBoard(deadline=90))
     assert "not delivered" not in caplog.text
+
+
+def curve(folder, name="train/loss"):
+    return [(event.step, event.value) for event in read(folder).Scalars(name)]
+
+
+def board():
+    return [TensorBoard(job="job", deadline=90)]
+
+
+@pytest.mark.slow
+def test_only_the_surviving_line_is_left_through_a_tree_of_resumes():
+    _, first = fit(4, loss=lambda _: 1, crash=True, plugins=board())
+    fit(3, checkpoint=first[2], loss=lambda _: 2, plugins=board())
+    assert curve("job") == [(1, 1), (2, 1), (3, 2)]
+    fit(5, checkpoint=first[4], loss=lambda _: 3, plugins=board())
+    assert curve("job") == [(1, 1), (2, 1), (3, 1), (4, 1), (5, 3)]
+    # The dashboard's own reader knows nothing of purges, so no file of dead points may be left for it.
+    assert len(list(Path("tensorboard/job").glob("*tfevents*"))) == 1
+
+
+@pytest.mark.slow
+def test_without_the_journals_the_old_points_stay_and_the_dead_ones_are_hidden():
+    _, first = fit(4, loss=lambda _: 1, crash=True, plugins=board())
+    shutil.rmtree("tensorboard/journals")
+    _, second = fit(4, checkpoint=first[2], loss=lambda _: 2, plugins=board())
+    fit(4, checkpoint=second[3], loss=lambda _: 3, plugins=board())
+    assert curve("job") == [(1, 1), (2, 1), (3, 2), (4, 3)]
+
+
+@pytest.mark.slow
+def test_an_older_checkpoints_validation_goes_beside_the_curves_and_its_test_among_them():
+    hooks = Hooks(board())
+    train(hooks, epochs=1)
+    older = hooks.state_dict()
+    hooks.load_state_dict(older)
+    train(hooks, epochs=2)
+    for kind, stage in (("validate", "val"), ("test", "test")):
+        hooks.load_state_dict(older)
+        with hooks.loop(kind) as loop:
+            loop.log_metrics({"loss": 9}, stage=stage)
+    assert curve("job", "val/loss") == [(3, -1), (6, -2)]
+    assert curve("job/validate-at-3", "val/loss") == curve("job", "test/loss") == [(3, 9)]

@@ -13,6 +13,7 @@ import pytest
 import torch
 from PIL import Image
 
+from tests.journal.jobs import fit
 from tests.support import readers
 from tests.support.frameworks import DRIVERS, Job
 from tests.support.plugins import Samples
@@ -74,7 +75,8 @@ from trainhooks import Hooks
 from trainhooks.plugins.comet import Comet
 
 options = dict.fromkeys(("tensorboard", "mlflow", "wandb"), {{"job": "{JOB}"}})
-with Hooks([Samples(), Comet(save_dir="runs", experiment_key="{JOB}"), *options], options=options).loop() as loop:
+plugins = [Samples(), Comet(save_dir="runs", experiment_key="{JOB}"), *options]
+with Hooks(plugins, options=options).loop() as loop:
     for epoch in loop.epochs(2):
         for _ in loop.iterations(range(3)):
             loop.log_metrics({{"loss": 1}})
@@ -169,3 +171,56 @@ def test_bare_names_steps_text_and_files(server, wandb_server, caplog):
 
     assert {comet.others["Name"], run.info.run_name, wandb.fields["displayName"]} == {"first"}
     assert set(os.listdir()) <= {".trainhooks", "mlflow.db", "mlruns", "tensorboard", "wandb", "weights.bin"}
+
+
+def crash_and_resume(make_trackers):
+    """Loss 1 up to a crash at 6, then loss 2 from the checkpoint at 4, then loss 3 from the end of that."""
+    _, first = fit(6, loss=lambda _: 1, crash=True, plugins=make_trackers())
+    _, second = fit(5, checkpoint=first[4], loss=lambda _: 2, plugins=make_trackers())
+    fit(6, checkpoint=second[5], loss=lambda _: 3, plugins=(last := make_trackers()))
+    return last
+
+
+SURVIVING_LINE = [(1, 1), (2, 1), (3, 1), (4, 1), (5, 2), (6, 3)]
+
+
+@pytest.mark.parametrize("online", [True, False], ids=["online", "offline"])
+def test_a_fork_holds_only_the_surviving_line_and_marks_the_old_run(
+    online, server, wandb_server, monkeypatch, caplog
+):
+    options = {"rewind": "fork", "deadline": 120}
+    if online:
+        monkeypatch.setenv("WANDB_API_KEY", readers.WANDB_KEY)
+    where = {"api_key": API_KEY} if online else {"save_dir": "runs"}
+    comet, *_ = crash_and_resume(
+        lambda: [Comet(experiment_key=JOB, **where, **options), WandB(job=JOB, **options)]
+    )
+    if not online:
+        readers.upload_comet()
+        readers.sync_wandb()
+    key = comet.version
+    assert server.runs.keys() == wandb_server.runs.keys() == {JOB, key}
+    for runs in (server.runs, wandb_server.runs):
+        assert runs[key].series("train/loss") == SURVIVING_LINE
+        assert runs[JOB].series("train/loss") == [(step, 1) for step in range(1, 7)]
+    assert (server.runs[JOB].tags, server.runs[JOB].others["superseded_by"]) == ({"superseded"}, key)
+    old = wandb_server.runs[JOB]
+    assert (old.fields["tags"], old.summary["superseded_by"]) == (["superseded"], key)
+    assert "rewind=" not in caplog.text
+
+
+def test_a_fork_in_mlflow():
+    crash_and_resume(lambda: [MLflow(rewind="fork", deadline=120)])
+    client = readers.mlflow_client()
+    new, old = client.search_runs(["0"])
+    points = client.get_metric_history(new.info.run_id, "train/loss")
+    assert sorted((point.step, point.value) for point in points) == SURVIVING_LINE
+    assert (old.data.tags["trainhooks.superseded_by"], old.info.run_name) == (
+        new.info.run_id,
+        new.info.run_name,
+    )
+
+
+def test_without_a_fork_one_warning_names_the_option(server, caplog):
+    crash_and_resume(lambda: [Comet(api_key=API_KEY, deadline=120)])
+    assert (len(server.runs), caplog.text.count('rewind="fork"')) == (1, 1)

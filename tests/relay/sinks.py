@@ -5,7 +5,7 @@ import os
 import time
 from pathlib import Path
 
-from trainhooks import ConfigError, get_logger, hookimpl, read_past
+from trainhooks import Charts, ConfigError, get_logger, hookimpl
 from trainhooks.testing import Recorder
 
 
@@ -55,19 +55,18 @@ class Twin(Sink):
     """A second plugin for one run."""
 
 
-class Historian:
-    """Appends to `path` what it learns of each run's past."""
+class Historian(Charts):
+    """Appends to `path` where each run belongs, and the points that it hears."""
 
-    def __init__(self, *, path: str, job: str = "") -> None:
-        self.path = path
+    def __init__(self, *, path: str, job: str = "job", rewind: str = "fork") -> None:
+        super().__init__(rewind=rewind)
+        self.path, self.job, self.points = path, job, []
+
+    def add_metrics(self, metrics, at, scope):
+        self.points.append([at.step, *metrics.values()])
 
     @hookimpl
-    def on_run_start(self, run):
-        past = read_past(run)
-        points = [
-            [one["iteration"], *one["metrics"].values()]
-            for hook, one in past.events()
-            if hook == "on_metrics"
-        ]
+    def on_run_end(self):
+        line = self.line(self.job)
         with open(self.path, "a") as file:
-            print(json.dumps([past.rewound, past.forks, points]), file=file)
+            print(json.dumps([line.key, line.supersedes, self.points]), file=file)

@@ -15,19 +15,26 @@ from trainhooks.testing import Recorder
 pytestmark = pytest.mark.slow
 
 
-def test_a_helper_learns_of_its_jobs_past():
-    def plugins():
-        return [Relay(Historian, {"path": "past"})]
+def test_a_fork_hears_the_surviving_line_first_and_later_runs_follow_it():
+    def plugins(rewind="fork"):
+        return [Relay(Historian, {"path": "past", "rewind": rewind})]
 
     _, first = fit(3, loss=lambda _: 1, plugins=plugins())
     evaluate(first[1], 9, plugins())
-    behind, second = fit(3, checkpoint=first[2], loss=lambda _: 2, plugins=plugins())
-    fit(4, checkpoint=second[3], plugins=plugins())
-    assert [json.loads(line) for line in Path("past").read_text().splitlines()] == [
-        [False, [], []],
-        [False, [], [[1, 1]]],
-        [True, [behind.id], [[1, 1], [2, 1], [1, 9]]],
-        [False, [behind.id], [[1, 1], [2, 1], [1, 9], [3, 2]]],
+    _, second = fit(3, checkpoint=first[2], loss=lambda _: 2, plugins=plugins())
+    fit(4, checkpoint=second[3], loss=lambda _: 3, plugins=plugins())
+    fit(4, checkpoint=second[3], loss=lambda _: 4, plugins=plugins("keep"))
+    fit(4, checkpoint=first[3], loss=lambda _: 5, plugins=plugins())  # back onto the abandoned branch
+    heard = [json.loads(line) for line in Path("past").read_text().splitlines()]
+    fork, next_fork = heard[2][0], heard[5][0]
+    assert len({"job", fork, next_fork}) == 3
+    assert heard == [
+        ["job", None, [[1, 1], [2, 1], [3, 1]]],
+        ["job", None, [[1, 9]]],
+        [fork, "job", [[1, 1], [1, 9], [2, 1], [3, 2]]],
+        [fork, None, [[4, 3]]],
+        [fork, None, [[4, 4]]],
+        [next_fork, fork, [[1, 1], [1, 9], [2, 1], [3, 1], [4, 5]]],
     ]
 
 
@@ -35,12 +42,12 @@ def test_a_replay_of_the_surviving_line_is_not_rewound_by_the_originals_beside_i
     _, checkpoints = fit(3, plugins=[Journal(".trainhooks")])
     fit(3, checkpoint=checkpoints[1], plugins=[Journal(".trainhooks")])
     run_command("trainhooks replay .trainhooks --surviving-line -p tests.relay.test_jobs:Again -o job=new")
-    assert json.loads(Path("past").read_text().splitlines()[-1]) == [False, [], [[1, 1]]]
+    assert json.loads(Path("past").read_text().splitlines()[-1]) == ["new", None, [[2, 2], [3, 3]]]
 
 
 class Again(Relay):
     def __init__(self, job):
-        super().__init__(Historian, {"path": "past", "job": job})
+        super().__init__(Historian, {"path": "past", "job": job, "rewind": "fork"})
 
 
 def test_the_printed_command_works_after_the_folder_was_deleted(caplog):
