@@ -1,32 +1,38 @@
 """Trains one model on handwritten digits under Ignite and under Lightning, with the same plugins.
+Then it kills a third run, resumes it, and draws the true curve.
 
 The data is the UCI optical digits set (E. Alpaydin and C. Kaynak) that ships with scikit-learn.
 """
 
 import logging
+import multiprocessing
+import os
+import signal
+import subprocess
 import sys
 import warnings
 from pathlib import Path
 
-import lightning.pytorch as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 from ignite.engine import Engine, Events
+from ignite.handlers import Checkpoint, DiskSaver
 from ignite.metrics import Accuracy
-from sklearn.datasets import load_digits
 from torch.nn.functional import cross_entropy
 
-from trainhooks import Hooks
+from trainhooks import Hooks, read_history
 from trainhooks.adapters.ignite import IgniteAdapter
-from trainhooks.adapters.lightning import LightningAdapter
 from trainhooks.plugins.comet import Comet
 from trainhooks.plugins.journal import Journal
 
 PARAMS = {"epochs": 5, "batch_size": 50, "lr": 0.01, "width": 64}
+SAVE_AT, KILL_AT = 50, 80
 
 
 def write_shards(folder):
+    from sklearn.datasets import load_digits
+
     digits = load_digits()
     table = pa.table({"pixels": (digits.data / 16).astype("float32").tolist(), "label": digits.target})
     folder.mkdir(parents=True, exist_ok=True)
@@ -39,7 +45,21 @@ def as_pair(batch):
     return batch["pixels"].float(), batch["label"]
 
 
-def train_with_ignite(hooks, network, optimizer, train, val):
+def read_digits(hooks, folder):
+    size = PARAMS["batch_size"]
+    train = hooks.read_dataset(folder / "digits/train-*.parquet", batch_size=size, shuffle=True, seed=0)
+    val = hooks.read_dataset(folder / "digits/val-*.parquet", batch_size=size, name="val")
+    return train.to_torch(as_pair), val.to_torch(as_pair)
+
+
+def new_model():
+    torch.manual_seed(0)
+    width = PARAMS["width"]
+    network = torch.nn.Sequential(torch.nn.Linear(64, width), torch.nn.ReLU(), torch.nn.Linear(width, 10))
+    return network, torch.optim.Adam(network.parameters(), lr=PARAMS["lr"])
+
+
+def ignite_trainer(hooks, network, optimizer, val):
     def train_step(engine, batch):
         optimizer.zero_grad()
         loss = cross_entropy(network(batch[0]), batch[1])
@@ -55,10 +75,22 @@ def train_with_ignite(hooks, network, optimizer, train, val):
     Accuracy().attach(evaluator, "accuracy")
     trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run(val))
     IgniteAdapter(hooks).attach(trainer, evaluators={"val": evaluator})
-    trainer.run(train, max_epochs=PARAMS["epochs"])
+    return trainer
 
 
-def train_with_lightning(hooks, network, optimizer, train, val):
+def train_with_ignite(hooks, train, val):
+    ignite_trainer(hooks, *new_model(), val).run(train, max_epochs=PARAMS["epochs"])
+
+
+def train_with_lightning(hooks, train, val):
+    import lightning.pytorch as pl
+
+    from trainhooks.adapters.lightning import LightningAdapter
+
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module="lightning")
+    network, optimizer = new_model()
+
     class Classifier(pl.LightningModule):
         def __init__(self):
             super().__init__()
@@ -86,30 +118,72 @@ def train_with_lightning(hooks, network, optimizer, train, val):
     trainer.fit(Classifier(), train, val)
 
 
-def main(folder):
+def train_until_killed(folder):
+    """The first call saves once and is killed later. The second goes on from that checkpoint."""
+    show_log_lines()
+    hooks = Hooks(
+        [Journal(folder / "resumed"), "huggingface", "log"], params=PARAMS, name="killed and resumed"
+    )
+    train, val = read_digits(hooks, folder)
+    network, optimizer = new_model()
+    trainer = ignite_trainer(hooks, network, optimizer, val)
+    state = {"trainer": trainer, "network": network, "optimizer": optimizer, "hooks": hooks}
+    checkpoint = folder / f"checkpoint_{SAVE_AT}.pt"
+    if checkpoint.exists():
+        Checkpoint.load_objects(state, checkpoint)
+    else:
+        saver = Checkpoint(
+            state, DiskSaver(folder, require_empty=False), global_step_transform=lambda *_: SAVE_AT
+        )
+        trainer.add_event_handler(Events.ITERATION_COMPLETED(once=SAVE_AT), saver)
+        trainer.add_event_handler(Events.ITERATION_STARTED(once=KILL_AT + 1), kill_this_process)
+    trainer.run(train, max_epochs=PARAMS["epochs"])
+    checkpoint.unlink()
+
+
+def kill_this_process():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def show_log_lines():
     logging.basicConfig(format="  %(message)s", stream=sys.stdout)
     logging.getLogger("trainhooks.plugins.log").setLevel(logging.INFO)
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", module="lightning")
+
+
+def main(folder):
+    sys.stdout.reconfigure(line_buffering=True)
+    show_log_lines()
     write_shards(folder / "digits")
     archives = {}
     for name, train_with in (("Ignite", train_with_ignite), ("Lightning", train_with_lightning)):
-        print(f"\n{name}")
+        print(f"\n{name}, with the plugins comet, journal, gc, huggingface and log")
         comet = Comet(save_dir=folder / "comet", experiment_name=name, online=False)
-        hooks = Hooks([comet, Journal(folder / "journals"), "gc", "huggingface", "log"], params=PARAMS)
-        size = PARAMS["batch_size"]
-        train = hooks.read_dataset(folder / "digits/train-*.parquet", batch_size=size, shuffle=True, seed=0)
-        val = hooks.read_dataset(folder / "digits/val-*.parquet", batch_size=size, name="val")
-        torch.manual_seed(0)
-        width = PARAMS["width"]
-        network = torch.nn.Sequential(torch.nn.Linear(64, width), torch.nn.ReLU(), torch.nn.Linear(width, 10))
-        optimizer = torch.optim.Adam(network.parameters(), lr=PARAMS["lr"])
-        train_with(hooks, network, optimizer, train.to_torch(as_pair), val.to_torch(as_pair))
+        plugins = [comet, Journal(folder / "journals"), "gc", "huggingface", "log"]
+        hooks = Hooks(plugins, params=PARAMS, name=name)
+        train_with(hooks, *read_digits(hooks, folder))
         archives[name] = next((folder / "comet").glob(f"{comet.version}*.zip"))
-    print("\nComet archives (send one with `comet upload FILE`):")
+
+    print(f"\nIgnite again, with a checkpoint at iteration {SAVE_AT} and kill -9 at {KILL_AT}")
+    doomed = multiprocessing.get_context("spawn").Process(target=train_until_killed, args=[folder])
+    doomed.start()
+    doomed.join()
+    print(f"  the process ended with {signal.Signals(-doomed.exitcode).name}\n\nThe resume")
+    train_until_killed(folder)
+
+    jobs = read_history(folder / "journals", folder / "resumed")[-3:]
+    print(f"\nIterations {SAVE_AT + 1} to {KILL_AT} were logged twice, and the true curve has each once")
+    for job in jobs:
+        losses = job.series("loss")
+        same = sum(ours == first for ours, first in zip(losses, jobs[0].series("loss"), strict=True))
+        print(f"  {job.name}: {len(losses)} losses, of which {same} equal Ignite's to the last bit")
+
+    print("\nThe picture")
+    plot = ["plot", folder / "journals", folder / "resumed", "-o", folder / "curves.png"]
+    subprocess.run([sys.executable, "-m", "trainhooks.cli", *plot], check=True)
+    print("\nComet archives (send one with `comet upload FILE`)")
     for name, path in archives.items():
         print(f"  {name}: {path}")
-    print(f"Journals (read one with `trainhooks show FILE`): {folder / 'journals'}")
+    print(f"\nTo see the kill and the resume: trainhooks show {folder / 'resumed'}")
 
 
 if __name__ == "__main__":
