@@ -2,7 +2,7 @@ PYTHON ?= python3
 TOX = .tox/bootstrap/bin/tox
 RUN = $(TOX) exec -qq -e full --
 
-.PHONY: test quick lint demo bench lowest install
+.PHONY: test quick lint demo docs bench lowest install
 
 # Everything: ruff, mypy, import-linter and pytest.
 test: lint
@@ -20,6 +20,10 @@ lint: install
 
 demo: install
 	$(RUN) python examples/demo.py
+
+# The manual as a site, in build/site.
+docs: install
+	$(RUN) mkdocs build
 
 # `make bench ARGS="dispatch gc_pause"`
 bench: install

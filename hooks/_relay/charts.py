@@ -82,7 +82,7 @@ class Charts:
 
     def follow(self, journal: str | os.PathLike[str] | None, *, is_new: bool = True) -> None:
         """Name the run's journal. In a helper that is done for you, before `on_run_start`."""
-        self._journal, self._is_new = journal and os.fspath(journal), is_new
+        self._journal, self._is_new = None if journal is None else os.fspath(journal), is_new
 
     def line(self, job: str) -> Charts.Line:
         """Where the run belongs, as told by the job's journals that lie beside its own."""

@@ -33,4 +33,35 @@ def test_a_pages_links_lead_somewhere(page):
 
 
 def test_the_readme_leads_to_every_page():
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
+    assert [page.name for page in PAGES[1:] if str(page.relative_to(ROOT)) not in PAGES[0].read_text()] == []
+
+
+@pytest.mark.parametrize(
+    ("page", "examples"),
+    [
+        ("README.md", "two_frameworks.py"),
+        ("docs/recipes/slurm.md", "slurm/*.*"),
+        ("docs/recipes/pretraining.md", "pretrain.py"),
+        ("docs/recipes/ray-train.md", "ray_train.py"),
+    ],
+)
+def test_a_page_quotes_its_example_as_it_is(page, examples):
+    source = "".join(path.read_text() for path in ROOT.glob(f"examples/{examples}"))
+    quoted = "".join(code_blocks(ROOT / page, "py") + code_blocks(ROOT / page, "bash")).splitlines()
+    assert quoted
+    assert [line for line in quoted if line.strip() not in source] == []
+
+
+@pytest.mark.slow
+def test_the_readme_shows_the_real_output(tmp_path):
+    printed = run_python(ROOT / "examples/two_frameworks.py", cwd=tmp_path).stdout
+    assert [printed] == code_blocks(PAGES[0], "text")
+
+
+@pytest.mark.slow
+def test_the_site_builds_with_no_broken_link_and_has_the_docstrings(tmp_path):
+    run_python("-m", "mkdocs", "build", "--site-dir", tmp_path, cwd=ROOT)
+    reference = (tmp_path / "api.html").read_text()
+    names = ["Hooks.loop", "read_history", "streams.mix", "plugins.ema.EMA", "adapters.lightning.HooksLogger"]
+    assert [name for name in names if f'id="trainhooks.{name}"' not in reference] == []
+    assert "on_gradients" in reference

@@ -31,6 +31,10 @@ def test_the_demos_archives_hold_every_loss_and_accuracy(tmp_path):
         expected.append(("val/accuracy", epoch * 30, epoch, pytest.approx(accuracies[epoch * 30])))
     assert [points_in(archive) for archive in archives] == [expected, expected]
     assert accuracies[150] > 0.85
+    (resumed,) = trainhooks.read_history(tmp_path / "resumed")
+    assert resumed.series("loss") == journal.series("loss")
+    assert "the process ended with SIGKILL" in printed
+    assert (tmp_path / "curves.png").stat().st_size > 10_000
 
 
 def test_the_accelerate_example_trains_and_resumes(tmp_path):

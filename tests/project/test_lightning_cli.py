@@ -33,7 +33,9 @@ def test_fit_resume_and_test_log_the_same_names_and_values(server, tmp_path, mon
         for point in (point for run in runs for point in run.metrics):
             metrics[point.name].append(pytest.approx(point.value) if config == "before.yaml" else point.value)
         params = {name: runs[0].params[name] for name in ("width", "lr", "batch_size")}
-        found[config] = dict(metrics), params, sum(len(run.assets) for run in runs)
+        metrics.pop("process duration", None)  # the SDK's own
+        images = [asset.content for run in runs for asset in run.assets if asset.type == "image"]
+        found[config] = dict(metrics), params, images
     assert found["config.yaml"] == found["before.yaml"]
     assert {name: len(values) for name, values in metrics.items()} == {
         "train/loss": 9,
@@ -41,7 +43,7 @@ def test_fit_resume_and_test_log_the_same_names_and_values(server, tmp_path, mon
         "val/acc": 3,
         "test/acc": 1,
     }
-    assert (len(runs), found["config.yaml"][2]) == (1, 3)  # here the three commands share one experiment
+    assert (len(runs), len(images)) == (1, 3)  # here the three commands share one experiment
 
 
 def test_only_the_loggers_lines_differ():

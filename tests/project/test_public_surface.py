@@ -47,7 +47,7 @@ def members(path, cls):
         yield f"{path}.{name}{signature(getattr(cls, name)) if inspect.isroutine(member) else ''}"
 
 
-MADE_BY_THE_LIBRARY = {"History", "Past", "Evaluation", "Loop", "Run", "Stream", "TorchStream", "Job"}
+MADE_BY_THE_LIBRARY = {"History", "Evaluation", "Loop", "Run", "Stream", "TorchStream", "Job"}
 NEEDING_RAY = {"huggingface": ["HuggingFaceDatasource"], "streams": ["StreamDatasource"]}
 
 

@@ -17,7 +17,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 steps = itertools.count(1)
 if name := os.environ["SIGNAL"]:
-    register_optimizer_step_post_hook(lambda *_: next(steps) == 13 and signal.raise_signal(signal.Signals[name]))
+    number = signal.Signals[name]
+    register_optimizer_step_post_hook(lambda *_: next(steps) == 13 and signal.raise_signal(number))
 sys.argv = sys.argv[2:]
 runpy.run_path(sys.argv[0])
 """
