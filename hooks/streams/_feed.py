@@ -69,7 +69,8 @@ class Feed:
         }
         if self.layout.keep_all:
             settings["keep_all"] = True
-        return Signature(self.options.name or "default", self.step.identity, settings)
+        code = " ".join(rows.source.code for rows in self.step.sources if rows.source.code)
+        return Signature(self.options.name or "default", self.step.identity, settings, code)
 
     def length(self) -> int:
         rows = self.step.rows

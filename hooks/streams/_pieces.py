@@ -45,6 +45,7 @@ class Source:
     identity: str  # saved with a position; it should follow the content, not its location
     schema: pa.Schema | None = None  # if it is known before reading
     threads: int = 1  # how many pieces may be read at once
+    code: str | None = None  # a further hash, such as of bytecode, that holds within one Python version
 
     def current(self, world_size: int) -> Source:
         """The source as it is for a pass that starts now, on so many ranks."""

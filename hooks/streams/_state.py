@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
@@ -12,6 +13,7 @@ from typing import Any, Literal, NamedTuple, get_args
 from trainhooks import StateError
 
 VERSION = 1
+PYTHON = "{}.{}".format(*sys.version_info)
 LANES = 16  # of a shuffle, unless the position says otherwise
 
 Bookmark = Any  # a step's own state, as plain data. That of a step over other steps holds theirs.
@@ -26,6 +28,8 @@ class Signature:
     name: str
     data: str
     settings: Mapping[str, Any]
+    code: str = ""  # of the sources, as compiled by `python`
+    python: str = PYTHON
 
     def differences(self, saved: Signature) -> list[str]:
         """Why a position that was saved under the other signature does not hold under this one."""
@@ -36,7 +40,9 @@ class Signature:
             for option in {**self.settings, **saved.settings}
             if option not in free and saved.settings.get(option) != self.settings.get(option)
         ]
-        if saved.data != self.data:
+        is_same = saved.data == self.data and (saved.python != self.python or saved.code == self.code)
+        # Where a position has no `code`, its `data` may stand for both.
+        if not is_same and (saved.code or saved.data != self.code):
             found.append("the data is not the same (other files, content or transforms)")
         return found
 
@@ -132,6 +138,7 @@ def _dump_one(progress: Progress) -> dict[str, Any]:
         "step_rows": at.step_rows,
         "shares": [[row, deepcopy(bookmark)] for row, bookmark in at.shares],
         "fills": progress.fills,
+        "code": progress.signature.code and [progress.signature.code, progress.signature.python],
     }
     return {
         "data": progress.signature.data,
@@ -174,7 +181,7 @@ def _load_one(name: str, saved: Mapping[str, Any]) -> Progress:
     )
     if len(position.shares) not in (0, ranks):
         raise ValueError("a virtual rank has no bookmark")
-    signature = Signature(name, saved["data"], settings)
+    signature = Signature(name, saved["data"], settings, *map(str, saved.get("code", ())))
     epoch, spans_epochs = as_count(saved["epoch"]), bool(saved["spans_epochs"])
     return Progress(
         signature, position, epoch, spans_epochs, pace and as_count(pace), doubt, bool(saved.get("fills"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
@@ -43,8 +44,26 @@ def _pin(value: Any) -> Any:
 
 def _column(name: str, column: pa.ChunkedArray) -> Any:
     if not _is_numeric(column.type):
-        return column.to_pylist()
+        values = column.to_pylist()
+        return [_parsed(one, column.type) for one in values] if _holds_json(column.type) else values
     return _tensors(name, column.chunk(0) if column.num_chunks == 1 else pa.concat_arrays(column.chunks))
+
+
+def _holds_json(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.JsonType) or any(
+        _holds_json(kind.field(at).type) for at in range(kind.num_fields)
+    )
+
+
+def _parsed(value: Any, kind: pa.DataType) -> Any:
+    """Arrow gives its JSON type as text, also inside lists and structs."""
+    if value is None:
+        return None
+    if isinstance(kind, pa.JsonType):
+        return json.loads(value)
+    if pa.types.is_struct(kind):
+        return {field.name: _parsed(value[field.name], field.type) for field in kind}
+    return [_parsed(one, kind.value_type) for one in value] if is_list(kind) else value
 
 
 def _is_numeric(kind: pa.DataType) -> bool:

@@ -12,10 +12,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from trainhooks import Charts, Run, hookimpl
+from trainhooks import Charts, Run, get_logger, hookimpl
 from trainhooks.specs import Scope, Status
 
 from ._summaries import summary_of, text_summary, utf8
+
+log = get_logger(__name__)
 
 
 class Writer(Charts):
@@ -45,7 +47,7 @@ class Writer(Charts):
         self._set_aside(line.replaces)
         # TensorBoard reads a folder's files in the order of their names, and a delivery may come late.
         name = f"events.out.tfevents.{run.time:.6f}.{time.time_ns()}.{run.id[:8]}"
-        self._file = io.FileIO(self._directory / name, "x")
+        self._file = io.FileIO(self._directory / name, "x+")
         self._add(self._event(wall_time=run.time, file_version="brain.Event:2"))
         if run.kind == "fit" and line.is_new:
             # This hides the points from that step on, also where the job's journals are gone.
@@ -113,7 +115,24 @@ class Writer(Charts):
     def _add(self, event: Any) -> None:
         self._records.write(event.SerializeToString())
 
+    def _write_again(self) -> None:
+        """A deleted file can still be read while it is open."""
+        self._directory.mkdir(parents=True, exist_ok=True)
+        fresh = self._directory / "restoring"
+        with open(self._file.fileno(), "rb", closefd=False) as old, open(fresh, "wb") as new:
+            old.seek(0)
+            shutil.copyfileobj(old, new)
+        path = fresh.replace(self._file.name)
+        self._file.close()
+        self._file = io.FileIO(path, "a+")
+        log.warning(
+            "the event file was deleted in mid-run, and is written again. To restore earlier runs, replay them",
+            path=str(path),
+        )
+
     def _write_out(self) -> None:
+        if not os.path.exists(self._file.name):
+            self._write_again()
         while data := self._buffer.getvalue():
             rest = data[self._file.write(data) :]
             self._buffer.seek(0)

@@ -111,3 +111,17 @@ def test_an_older_checkpoints_validation_goes_beside_the_curves_and_its_test_amo
             loop.log_metrics({"loss": 9}, stage=stage)
     assert curve("job", "val/loss") == [(3, -1), (6, -2)]
     assert curve("job/validate-at-3", "val/loss") == curve("job", "test/loss") == [(3, 9)]
+
+
+def test_an_event_file_that_is_deleted_in_mid_run_is_written_again(caplog):
+    from trainhooks.plugins.tensorboard._writer import Writer
+
+    writer = Writer(log_dir="tensorboard", job="job")
+    with Hooks([writer]).loop() as loop:
+        for iteration, loss in loop.iterations(losses(4)):
+            loop.log_metrics({"loss": loss})
+            if iteration == 3:
+                writer.flush()
+                shutil.rmtree("tensorboard")
+    assert_losses(read("job"), 4)
+    assert "deleted in mid-run" in caplog.text

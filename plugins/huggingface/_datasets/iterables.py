@@ -69,8 +69,9 @@ class IterableSource(Source):
         # A user's functions need not be safe to call from several threads.
         ours = reason is None and not any(internals.runs_python(step) for step, _, _ in parts)
         threads = reader_threads(any(shard.file.remote for shard in self._footers.values())) if ours else 1
-        identity = earlier.identity if earlier else self._identity()
-        super().__init__(pieces, identity, output.schema, threads)
+        identity = earlier.identity if earlier else self._hash(compiled=False)
+        code = earlier.code if earlier else self._hash(compiled=True)
+        super().__init__(pieces, identity, output.schema, threads, code)
 
     def current(self, world_size: int) -> Source:
         """A dataset changes with `set_epoch`."""
@@ -83,9 +84,12 @@ class IterableSource(Source):
             self._latest = IterableSource(self._dataset, self._opener, self)
         return self._latest
 
-    def _identity(self) -> str:
+    def _hash(self, *, compiled: bool) -> str:
         tree = internals.definition(self._dataset)
-        steps = [(type(step).__name__, describe(internals.settings(step))) for step in internals.walk(tree)]
+        steps = [
+            (type(step).__name__, describe(internals.settings(step), compiled=compiled))
+            for step in internals.walk(tree)
+        ]
         return digest(steps, sorted(shard.fingerprint for shard in self._footers.values()))
 
     def _split_leaf(self, leaf: Any, columns: Sequence[str] | None) -> list[tuple[Any, str, Piece | None]]:

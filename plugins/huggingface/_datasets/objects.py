@@ -17,6 +17,7 @@ from .._formats.schemas import conform, widest
 from .._io.files import TABLE_BYTES, digest, reader_threads
 from .._io.urls import Opener
 from .._options import Options
+from .fingerprint import describe
 from .internals import row_numbers
 from .iterables import IterableSource
 from .rows import tables_from_rows
@@ -41,14 +42,13 @@ def open_object(dataset: Any, options: Options) -> Source:
 
 def _open_indexed(dataset: datasets.Dataset, columns: Sequence[str] | None) -> Source:
     shown = dataset.format
-    transformed = shown["type"] == "custom"
     # A copy, so that the user's later `set_format` does not reach the stream.
     dataset = dataset.with_format(
         **{name: value for name, value in shown.items() if name != "format_kwargs"}, **shown["format_kwargs"]
     )
     rows, table = len(dataset), dataset.data.table
     schema = None
-    if not transformed:
+    if shown["type"] != "custom":
         visible = [
             name for name in table.schema.names if shown["output_all_columns"] or name in shown["columns"]
         ]
@@ -60,7 +60,8 @@ def _open_indexed(dataset: datasets.Dataset, columns: Sequence[str] | None) -> S
     spans = [range(start, min(start + step, rows)) for start in range(0, rows, step)]
     identity = digest(rows, _sample(dataset))
     if schema is None:
-        return Source([_Transformed(dataset, span, columns) for span in spans], identity)
+        transformed = digest(identity, describe(shown["format_kwargs"], compiled=False))
+        return Source([_Transformed(dataset, span, columns) for span in spans], transformed, code=identity)
     pieces = [_Slice(dataset, span, schema, row_bytes) for span in spans]
     return Source(pieces, identity, schema, reader_threads(remote=False))
 
