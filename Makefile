@@ -6,7 +6,8 @@ RUN = $(TOX) exec -qq -e full --
 
 # Everything: ruff, mypy, import-linter and pytest.
 test: lint
-	$(TOX) run
+	$(TOX) run -e full
+	PATH="$$($(PYTHON) -m tests.support.interpreters)" $(TOX) run-parallel -e py312,py313,py314 --parallel-no-spinner
 
 # `make quick ARGS="-k ignite"`
 quick: $(TOX)

@@ -7,7 +7,8 @@ from ignite.engine import Engine, Events, create_supervised_evaluator, create_su
 from ignite.handlers import Checkpoint, DiskSaver
 from ignite.metrics import Accuracy, Average, ConfusionMatrix, RunningAverage
 
-from tests.support.frameworks import Ignite, Job, Model, Monai, outline
+from tests.support.frameworks import Ignite, Job, Model, Monai
+from tests.support.outline import outline
 from tests.support.plugins import Counter
 from trainhooks import ConfigError, Hooks
 from trainhooks.adapters.ignite import IgniteAdapter

@@ -10,7 +10,8 @@ import torchmetrics
 from lightning.pytorch import LightningModule
 from torch.utils.data import DataLoader
 
-from tests.support.frameworks import Job, Lightning, LightningSteps, PytorchLightning, optimizer_for, outline
+from tests.support.frameworks import Job, Lightning, LightningSteps, PytorchLightning, optimizer_for
+from tests.support.outline import outline
 from tests.support.plugins import Act, Counter
 from trainhooks import Hooks
 from trainhooks.testing import Recorder, check_adapter

@@ -7,7 +7,8 @@ import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import DeviceStatsMonitor, LearningRateMonitor
 
-from tests.support.frameworks import Job, Lightning, LightningSteps, PytorchLightning, outline
+from tests.support.frameworks import Job, Lightning, LightningSteps, PytorchLightning
+from tests.support.outline import outline
 from tests.support.plugins import Counter
 from tests.support.processes import run_python
 from tests.support.tracking import recorded

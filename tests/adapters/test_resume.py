@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.frameworks import DRIVERS, Job, outline
+from tests.support.frameworks import DRIVERS, Job
+from tests.support.outline import outline
 from tests.support.plugins import Counter
 from tests.support.processes import run_python
 from trainhooks import Hooks

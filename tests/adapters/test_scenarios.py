@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.support.frameworks import DRIVERS, Job, outline
+from tests.support.frameworks import DRIVERS, Job
+from tests.support.outline import outline
 from tests.support.plugins import Act, Counter
 from trainhooks import ConfigError, Hooks, hookimpl
 from trainhooks.testing import Recorder

@@ -4,7 +4,8 @@ import pytest
 import torch
 from transformers import EarlyStoppingCallback, TrainerCallback
 
-from tests.support.frameworks import Job, Transformers, outline
+from tests.support.frameworks import Job, Transformers
+from tests.support.outline import outline
 from trainhooks import Hooks
 from trainhooks.adapters.transformers import TransformersAdapter
 from trainhooks.testing import Recorder, check_adapter

@@ -1,4 +1,4 @@
-"""Also run on Python 3.12 and 3.13, without torch."""
+"""Also run on newer Pythons, without torch."""
 
 import gc
 import logging

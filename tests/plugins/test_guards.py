@@ -9,7 +9,8 @@ import threading
 
 import pytest
 
-from tests.support.frameworks import DRIVERS, Job, outline
+from tests.support.frameworks import DRIVERS, Job
+from tests.support.outline import outline
 from trainhooks import ConfigError, Hooks, hookimpl
 from trainhooks.plugins.early_stop import EarlyStop
 from trainhooks.plugins.monitor import Monitor

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.frameworks import DRIVERS, Job, outline
+from tests.support.frameworks import DRIVERS, Job
+from tests.support.outline import outline
 from tests.support.plugins import Counter
 from tests.support.tracking import delivery_of, recorded, run_command
 from trainhooks import Hooks

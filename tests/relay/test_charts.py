@@ -1,5 +1,4 @@
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -16,6 +15,7 @@ class Board(Charts):
 
 
 def accumulate(board, batches, *, by, step_the_rest=False, epochs=1, each=lambda: None, **options):
+    torch = pytest.importorskip("torch")
     optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
     with Hooks([board], strict=True, **options).loop(optimizers=[optimizer]) as loop:
         for _ in loop.epochs(epochs):

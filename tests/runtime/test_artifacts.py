@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from PIL import Image
 
+from tests.support.optional_torch import torch
 from trainhooks import Hooks, hookimpl
 from trainhooks._runtime import artifacts
 from trainhooks.testing import Recorder
@@ -32,9 +32,9 @@ PIXELS = np.arange(30, dtype=np.uint8).reshape(2, 5, 3) * 8
     [
         (PIXELS, PIXELS),
         (PIXELS.astype(np.int64), PIXELS),
-        (torch.tensor(PIXELS / 255, requires_grad=True).permute(2, 0, 1)[None], PIXELS),
+        *([(torch.tensor(PIXELS / 255, requires_grad=True).permute(2, 0, 1)[None], PIXELS)] if torch else []),
         (Image.fromarray(PIXELS), PIXELS),
-        (torch.tensor([[[0, 1]]], dtype=torch.bfloat16), [[0, 255]]),
+        *([(torch.tensor([[[0, 1]]], dtype=torch.bfloat16), [[0, 255]])] if torch else []),
         (np.array([[-1, 0.5, 1, np.nan]]), [[0, 191, 255, 0]]),
         (np.array([[True, False]]), [[255, 0]]),
     ],
@@ -59,7 +59,7 @@ COLUMNS = {"text": ["=1+1", "007"], "score": [0.5, float("inf")], "label": [1, 2
     "table",
     [
         COLUMNS,
-        {**COLUMNS, "label": torch.tensor([1, 2])},
+        {**COLUMNS, "label": torch.tensor([1, 2]) if torch else np.array([1, 2])},
         pd.DataFrame(COLUMNS),
         pd.DataFrame(COLUMNS).to_dict("records"),
     ],
@@ -83,7 +83,7 @@ def test_a_name_never_escapes_its_folder(name, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "value", "words"),
     [
-        ("image", torch.zeros(8, 3, 5, 5), "one by one"),
+        ("image", (torch or np).zeros((8, 3, 5, 5)), "one by one"),
         ("image", [1], "an image is a tensor"),
         ("image", np.broadcast_to(0, (10**5, 10**5)), "over the limit"),
         ("table", {"a": [1], "b": [1, 2]}, "one length"),

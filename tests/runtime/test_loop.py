@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.frameworks import outline
+from tests.support.outline import outline
 from tests.support.plugins import Act
 from tests.support.processes import run_python
 from trainhooks import Hooks, hookimpl, replay

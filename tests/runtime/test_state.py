@@ -4,9 +4,9 @@ import pickle
 from pathlib import Path
 
 import pytest
-import torch
 
-from tests.support.frameworks import outline
+from tests.support.optional_torch import needs_torch, torch
+from tests.support.outline import outline
 from tests.support.plugins import Act, Counter
 from trainhooks import Hooks, StateError
 from trainhooks.plugins.early_stop import EarlyStop
@@ -22,10 +22,12 @@ def train(hooks, data="abc", epochs=2):
 
 
 def restored(state, *plugins):
-    file = io.BytesIO()
-    torch.save(state, file)
     hooks = Hooks([Recorder(), *plugins])
-    hooks.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    if torch:
+        torch.save(state, file := io.BytesIO())
+        hooks.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    else:
+        hooks.load_state_dict(json.loads(json.dumps(state)))
     return hooks
 
 
@@ -83,6 +85,7 @@ def test_state_that_cannot_be_read_is_refused(state, message):
         Hooks().load_state_dict(state)
 
 
+@needs_torch
 def test_state_that_is_not_plain_is_named_and_costs_only_its_own_part(caplog):
     odd = Counter()
     odd.count = [torch.ones(1).numpy()]
@@ -118,6 +121,7 @@ def test_loading_in_mid_run_is_reported(caplog):
     assert "load it before" in caplog.text
 
 
+@needs_torch
 def test_tensors_in_a_plugins_state_are_copied_and_survive_a_checkpoint():
     saving, loading = Counter(), Counter()
     saving.count = {"weights": torch.nn.Parameter(torch.tensor([1.0, 2.0], dtype=torch.bfloat16))}

@@ -1,10 +1,12 @@
 import copy
 
 import pytest
-import torch
 
+from tests.support.optional_torch import needs_torch, torch
 from trainhooks import ConfigError, Hooks, gradient_norm, hookimpl
 from trainhooks.testing import Recorder
+
+pytestmark = needs_torch
 
 
 class Skip:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-import torch
 
+from tests.support.optional_torch import needs_torch, torch
 from trainhooks import ConfigError, Hooks, get_logger, hookimpl, redact
 from trainhooks.testing import Recorder
 
@@ -42,9 +42,8 @@ def params_of(params):
         np.float64(2),
         np.int8(2),
         np.array([[2]]),
-        torch.tensor(2),
-        torch.full((1, 1), 2.0, dtype=torch.bfloat16),
-        torch.tensor(2.0, requires_grad=True),
+        *([torch.tensor(2), torch.full((1, 1), 2.0, dtype=torch.bfloat16)] if torch else []),
+        *([torch.tensor(2.0, requires_grad=True)] if torch else []),
     ],
     ids=repr,
 )
@@ -64,9 +63,7 @@ def test_any_one_number_becomes_a_float(value):
         1j,
         10**400,
         np.eye(2),
-        torch.eye(2),
-        torch.zeros(0),
-        torch.tensor(1j),
+        *([torch.eye(2), torch.zeros(0), torch.tensor(1j)] if torch else []),
     ],
     ids=lambda value: repr(value)[:20],
 )
@@ -99,6 +96,7 @@ def test_one_plugin_cannot_change_what_the_next_sees():
     assert "read-only" in hooks.stats()["Vandal"].last_error
 
 
+@needs_torch
 def test_no_tensor_or_batch_is_kept_alive():
     hooks, watched = Hooks([Recorder()]), []
     gc.disable()
@@ -114,7 +112,7 @@ def test_no_tensor_or_batch_is_kept_alive():
         gc.enable()
 
 
-class Remote(torch.Tensor):
+class Remote(torch.Tensor if torch else object):
     """A CPU tensor that claims to be on an accelerator, and counts the reads that would wait for one."""
 
     is_cpu = False
@@ -126,6 +124,7 @@ class Remote(torch.Tensor):
         return super().__torch_function__(function, types, args, kwargs or {})
 
 
+@needs_torch
 def test_tensors_on_an_accelerator_come_over_in_one_transfer():
     Remote.reads = 0
     half, count = torch.tensor([0.5], dtype=torch.half), torch.tensor(2**40 + 1)
@@ -133,7 +132,7 @@ def test_tensors_on_an_accelerator_come_over_in_one_transfer():
     assert (list(metrics.items()), Remote.reads) == ([("a", 0.5), ("b", 1.0), ("c/d", 2**40 + 1)], 1)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.skipif(not (torch and torch.cuda.is_available()), reason="needs CUDA")
 def test_real_cuda_tensors():
     assert delivered({"a": torch.tensor(0.5).cuda().half(), "b": torch.tensor([3]).cuda()}) == [
         {"a": 0.5, "b": 3.0}
@@ -141,6 +140,7 @@ def test_real_cuda_tensors():
 
 
 @pytest.mark.parametrize(("plugins", "reads"), [([Recorder()], 2), (["gc"], 0)])
+@needs_torch
 def test_metrics_that_nobody_reads_are_not_converted(plugins, reads):
     Remote.reads = 0
     with Hooks(plugins, log_every=5).loop() as loop:
@@ -159,6 +159,7 @@ class Optimizer:
     betas: tuple = (0.9, np.float32(0.5))
 
 
+@needs_torch
 def test_params_of_any_shape_become_flat_plain_data():
     params = argparse.Namespace(
         optimizer=Optimizer(), data={"path": PurePosixPath("a/b"), "id": "007", "none": None}, color=Color.RED
