@@ -35,6 +35,7 @@ class Training:
         own_losses = monai.losses_in if monai.is_monai(engine, "Workflow") else None
         self.read_output = link.given.output_transform or own_losses
         self.batches_heard = self.loop.hears("on_batch")
+        self.details_heard = self.batches_heard or self.loop.hears("on_metrics")
         self.backward_event = monai.backward_event(engine, internals.step_of(engine))
         self.saver: Any = None
         self.fetch_began = 0.0
@@ -144,14 +145,18 @@ class Training:
         self.obey()
 
     def iteration_completed(self) -> None:
+        loop = self.loop
         if self.stepped:
-            self.report_batch()
+            self.stepped = False
+            if self.details_heard or loop.wants_batch_metrics:
+                self.report_details()
+            if not loop.end_iteration():
+                return
         else:  # an evaluator or a checkpoint came first
             self.summarize()
-        if self.loop.should_save():
+        if loop.should_save():
             self.save()
-        if self.loop.should_stop():
-            self.engine.terminate()
+        self.obey()
 
     def epoch_completed(self) -> None:
         if self.error is None:
@@ -159,9 +164,8 @@ class Training:
             self.loop.end_epoch()
             self.obey()
 
-    def report_batch(self) -> None:
-        loop, self.stepped = self.loop, False
-        metrics = self.fresh.take()
+    def report_details(self) -> None:
+        loop, metrics = self.loop, self.fresh.take()
         if loop.wants_batch_metrics:
             output = self.engine.state.output
             if self.read_output:
@@ -177,7 +181,6 @@ class Training:
             loop.log_metrics(metrics, "train", "batch")
         if self.batches_heard:
             loop.report_batch(self.engine.state.batch, self.engine.state.output)
-        loop.end_iteration()
 
     def summarize(self) -> None:
         if metrics := self.fresh.take():
@@ -185,7 +188,9 @@ class Training:
 
     def catch_up(self) -> None:
         if self.stepped:
-            self.report_batch()
+            self.stepped = False
+            self.report_details()
+            self.loop.end_iteration()
         (self.evaluating or self.summarize)()
 
     def save(self) -> None:

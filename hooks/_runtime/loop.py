@@ -213,24 +213,26 @@ class Loop(LogsArtifacts):
         index = progress.iteration + 1 - progress.epoch_start_iteration
         self._queue.deliver_at(progress.iteration + 1, "on_batch", batch, output, "train", index)
 
-    def end_iteration(self) -> None:
-        """Count one finished training batch."""
-        counters, queue = self._counters, self._queue
+    def end_iteration(self) -> bool:
+        """Count one finished training batch. If it returns false, so would `should_save` and `should_stop`."""
+        counters, queue, failures, run = self._counters, self._queue, self._failures, self.run
         if counters.phase is OUTSIDE or queue.busy:
             raise self._misuse("an iteration needs an epoch, and cannot end inside a hook")
-        progress = counters.progress
+        progress, shared = counters.progress, self._agreement.shared
         counters.iteration = progress.iteration = iteration = progress.iteration + 1
         counters.phase = IN_EPOCH
-        if self._agreement.shared and not iteration % self._sync_every:
+        if shared and not iteration % self._sync_every:
             self._agreement.due = True
         # `queue.deliver`, written out: this is the hot path.
         queue.busy = True
         try:
-            self._send_iteration_end(self.run, iteration, progress.epoch)
+            self._send_iteration_end(run, iteration, progress.epoch)
         finally:
             queue.busy = False
-        if queue.outbox or queue.unwritten or self._failures.fatal is not None:
+        if queue.outbox or queue.unwritten or failures.fatal is not None:
             queue.flush()
+        is_asked = run.stop_reason is not None or self._requests.checkpoint_after is not None
+        return shared or is_asked or failures.raised is not None
 
     def end_epoch(self) -> None:
         """Leave the open epoch, if there is one."""
