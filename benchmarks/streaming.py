@@ -118,7 +118,9 @@ def feeding(files):
     target(
         "rate against the DataLoader", figures["trainhooks"] / figures["datasets and DataLoader"], at_least=10
     )
-    print(f"- rate against Arrow batches: {figures['trainhooks'] / figures['datasets, Arrow batches']:.3g}")
+    target(
+        "rate against Arrow batches", figures["trainhooks"] / figures["datasets, Arrow batches"], at_least=2
+    )
 
 
 def resuming(files):

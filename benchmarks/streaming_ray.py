@@ -100,7 +100,7 @@ def locally(ray, files):
         warm_up=3,  # a new cluster's readers all get faster for this long
     )
     target("against from_huggingface as it comes", ratios["from_huggingface"], at_least=15)
-    target("against from_huggingface at its best", ratios["from_huggingface, one block"], at_least=2)
+    target("against from_huggingface at its best", ratios["from_huggingface, one block"], at_least=3)
 
 
 def over_http(ray, files, url):

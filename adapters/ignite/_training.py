@@ -35,7 +35,10 @@ class Training:
         own_losses = monai.losses_in if monai.is_monai(engine, "Workflow") else None
         self.read_output = link.given.output_transform or own_losses
         self.batches_heard = self.loop.hears("on_batch")
-        self.details_heard = self.batches_heard or self.loop.hears("on_metrics")
+        # With several ranks, another one's plugins may want the mean of the metrics.
+        self.wants_details = self.loop.run.world_size > 1 or any(
+            map(self.loop.hears, ("on_batch", "on_metrics", "on_unlogged_losses"))
+        )
         self.backward_event = monai.backward_event(engine, internals.step_of(engine))
         self.saver: Any = None
         self.fetch_began = 0.0
@@ -148,7 +151,7 @@ class Training:
         loop = self.loop
         if self.stepped:
             self.stepped = False
-            if self.details_heard or loop.wants_batch_metrics:
+            if self.wants_details:
                 self.report_details()
             if not loop.end_iteration():
                 return

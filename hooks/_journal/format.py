@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import re
@@ -53,13 +54,9 @@ def encode(event: str, arguments: Mapping[str, Any]) -> Record:
 def decode(line: bytes) -> Record:
     """One line's record, checked. A `ValueError` says what is wrong with it."""
     try:
-        record = json.loads(line.decode("utf-8-sig"))
-    except UnicodeDecodeError:
-        raise ValueError("it is not UTF-8 text (a journal must not be saved as UTF-16, say)") from None
-    except json.JSONDecodeError as error:
-        raise ValueError(f"it is not valid JSON ({error.msg}, column {error.pos + 1})") from None
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
+        record = fastest_loads()(line)
+    except (ValueError, RecursionError):
+        record = _loads_with_care(line)
     event = record.get("event") if isinstance(record, dict) else None
     if event == "run_start" and type(version := record.get("version")) is int and version > FORMAT_VERSION:
         raise NewerVersion(
@@ -67,13 +64,34 @@ def decode(line: bytes) -> Record:
         )
     if not isinstance(event, str) or event not in _FIELDS:
         raise ValueError("it is not an object whose 'event' names a known event")
-    checked: Record = {"event": event}
+    checked: Record = {"event": event, **_UNSET}
     for name, read in _FIELDS[event].items():
         try:
-            checked[name] = read(record.get(name))
+            if (value := record.get(name)) is not None or name not in _UNSET:
+                checked[name] = read(value)
         except (TypeError, ValueError, KeyError, OverflowError):
             raise ValueError(f"its {name!r} is missing or has a wrong value") from None
     return checked
+
+
+@functools.cache
+def fastest_loads() -> Callable[[bytes], Any]:
+    try:
+        import orjson
+    except ImportError:
+        return _loads_with_care
+    return orjson.loads
+
+
+def _loads_with_care(line: bytes) -> Any:
+    try:
+        return json.loads(line.decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise ValueError("it is not UTF-8 text (a journal must not be saved as UTF-16, say)") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not valid JSON ({error.msg}, column {error.pos + 1})") from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
 
 
 class NewerVersion(ValueError):
@@ -100,9 +118,14 @@ def _fields(**fields: _Read) -> _Read:
     return lambda value: {name: read(_object(value).get(name)) for name, read in fields.items()}
 
 
+def _count(value: Any) -> int:
+    if type(value) is not int or not 0 <= value < 2**63:
+        raise ValueError
+    return value
+
+
 _text = _checked(lambda value: type(value) is str)
 _object = _checked(lambda value: type(value) is dict)
-_count = _checked(lambda value: type(value) is int and 0 <= value < 2**63)
 _seconds = _checked(lambda value: type(value) in (int, float) and 0 <= value < 1e11)
 _stats = _fields(calls=_count, failures=_count, seconds=_seconds, last_error=_optional(_text))
 
@@ -165,15 +188,9 @@ RUN_FIELDS = {
     "parent_id": _optional(_text),
     "name": _optional(_text),
 }
-_COMMON = {
-    "time": _seconds,
-    "iteration": _count,
-    "epoch": _count,
-    "step": _optional(_count),
-    "total_iterations": _optional(_count),
-    "stop_reason": _optional(_text),
-    "for": _optional(_text),
-}
+_OPTIONAL = {"step": _count, "total_iterations": _count, "stop_reason": _text, "for": _text}
+_UNSET = dict.fromkeys(_OPTIONAL)
+_COMMON = {"time": _seconds, "iteration": _count, "epoch": _count, **_OPTIONAL}
 _process = _fields(host=_text, namespace=_optional(_text), pid=_count, born=_optional(_text))
 _FIELDS: dict[str, dict[str, _Read]] = {
     event.name: _COMMON

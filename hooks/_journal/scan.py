@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import struct
 import time
 from array import array
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 
 from .._values.errors import JournalError
 from .file import lost_at_the_end
-from .format import Record
+from .format import Record, fastest_loads
 from .liveness import FRESH_SECONDS, is_alive
 from .reader import JournalReader
 
@@ -85,7 +84,7 @@ class Scan:
 
     def _read_chunk(self, reader: JournalReader) -> bool:
         """The two common lines are taken at a glance. Whatever is new or odd gets the reader's checks."""
-        loads, tables, until = _fastest_loads(), self._tables, self._until
+        loads, tables, until = fastest_loads(), self._tables, self._until
         room, number, glanced, goes_on = _CHUNK_BYTES, reader.line, None, False
         for raw in reader.raw_lines():
             number += 1
@@ -168,11 +167,3 @@ class Scan:
 def _gather(parts: tuple[array[Any], ...], order: list[int]) -> array[Any]:
     joined = array(parts[0].typecode, b"".join(parts))
     return array(joined.typecode, [joined[index] for index in order])
-
-
-def _fastest_loads() -> Callable[[bytes], Any]:
-    try:
-        import orjson
-    except ImportError:
-        return json.loads
-    return orjson.loads

@@ -149,11 +149,11 @@ class Worker:
             self._flush_if_due()
 
     def _send(self, hook: str, *arguments: Any) -> None:
-        def call() -> None:
-            self._dispatcher.channels[hook].send(*arguments)
-            self._dispatcher.failures.raise_fatal()
+        self._persist(self._send_once, hook, arguments)
 
-        self._persist(call)
+    def _send_once(self, hook: str, arguments: tuple[Any, ...]) -> None:
+        self._dispatcher.channels[hook].send(*arguments)
+        self._dispatcher.failures.raise_fatal()
 
     def _flush_if_due(self) -> None:
         if self._unflushed >= FLUSH_VALUES or monotonic() - self._flushed_at >= FLUSH_SECONDS:
@@ -165,12 +165,12 @@ class Worker:
             self._record(done=False)
         self._unflushed, self._flushed_at = 0, monotonic()
 
-    def _persist(self, call: Callable[[], object]) -> object:
+    def _persist(self, call: Callable[..., object], *arguments: Any) -> object:
         """Repeat a call until it returns. At the deadline, this process is ended."""
         pause = 0.0
         while True:
             try:
-                result = call()
+                result = call(*arguments)
             except ConfigError:
                 raise
             except Exception as error:

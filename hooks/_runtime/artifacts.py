@@ -1,20 +1,24 @@
-"""Writes each logged image, text, table or file once, and announces it when it exists."""
+"""Writes each logged image, text, table or file once, and announces it when it exists.
+
+pathlib, shutil and the encoders are imported at their first use, to keep `import trainhooks` quick.
+"""
 
 from __future__ import annotations
 
 import functools
 import os
 import re
-import shutil
 import threading
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from .._loading.discovery import require_extra
 from .._values.logging import get_logger
 from ..specs import ArtifactKind
 from .queue import EventQueue, check_stage
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 # A larger file is copied on a thread.
 INLINE_BYTES = 4 << 20
@@ -58,6 +62,8 @@ class ArtifactStore:
             raise TypeError(f"an artifact's name must be text like 'samples', not {type(name).__name__}")
         if not self._listeners or not self._queue.accepts_notes():
             return
+        from pathlib import Path
+
         offered = (getattr(plugin, "artifact_directory", None) for plugin in self._listeners)
         home = next(filter(None, offered), ".trainhooks/artifacts")
         folder = Path(os.path.abspath(home), f"{iteration}-{os.urandom(6).hex()}")
@@ -86,6 +92,8 @@ class ArtifactStore:
             path.parent.mkdir(parents=True)
             write(path)
         except BaseException as error:
+            import shutil
+
             shutil.rmtree(path.parent, ignore_errors=True)
             if not isinstance(error, OSError):
                 raise
@@ -95,7 +103,6 @@ class ArtifactStore:
 
 
 def _writer_of(kind: str) -> Callable[[Any, Path], None]:
-    # Imported here, to keep `import trainhooks` quick.
     from .._values.images import write_image
     from .._values.tables import write_table
 
@@ -111,6 +118,8 @@ def _write_text(text: object, path: Path) -> None:
 
 
 def _copy(source: BinaryIO, before: os.stat_result, path: Path) -> None:
+    import shutil
+
     with source, open(path, "wb") as target:
         shutil.copyfileobj(source, target, 1 << 20)
         after = os.fstat(source.fileno())

@@ -214,7 +214,7 @@ class Loop(LogsArtifacts):
         self._queue.deliver_at(progress.iteration + 1, "on_batch", batch, output, "train", index)
 
     def end_iteration(self) -> bool:
-        """Count one finished training batch. If it returns false, so would `should_save` and `should_stop`."""
+        """Count one finished training batch. False means that neither a stop nor a checkpoint is due."""
         counters, queue, failures, run = self._counters, self._queue, self._failures, self.run
         if counters.phase is OUTSIDE or queue.busy:
             raise self._misuse("an iteration needs an epoch, and cannot end inside a hook")

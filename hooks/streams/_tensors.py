@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import torch
 
 from ._tables import is_list
+
+_DTYPES = {pa.from_numpy_dtype(dtype): dtype for dtype in map(np.dtype, ("u1", "i4", "i8", "f4", "f8"))}
 
 
 @dataclass(frozen=True)
@@ -88,8 +92,9 @@ def _tensors(name: str, array: pa.Array) -> Any:
             f"Column {name!r} has missing values, which a tensor of {kind} cannot hold. Fill them in, "
             "store the column as floats to get NaN, or leave it out with columns=."
         )
+    if _is_plain(array):
+        return _copied(array, 0, (rows,))
     if not is_list(kind):
-        # A copy: Arrow's memory is read-only, and a view would keep a whole shuffle window alive.
         return torch.from_numpy(array.to_numpy(zero_copy_only=False, writable=True))
     if isinstance(kind, pa.FixedSizeListType):
         width = kind.list_size
@@ -98,6 +103,8 @@ def _tensors(name: str, array: pa.Array) -> Any:
         offsets = array.offsets.to_numpy()
         starts, lengths = offsets.tolist(), offsets[1:] - offsets[:-1]
         width = int(lengths[0]) if rows and (lengths == lengths[0]).all() else None
+    if width and _is_plain(array.values):
+        return _copied(array.values, starts[0], (rows, width))
     # Not `flatten`, which takes longer than all the rest.
     values = _tensors(name, array.values.slice(starts[0], starts[-1] - starts[0]))
     if width is None:
@@ -105,3 +112,23 @@ def _tensors(name: str, array: pa.Array) -> Any:
     if isinstance(values, torch.Tensor):
         return values.view(rows, width, *values.shape[1:])
     return [values[row * width : (row + 1) * width] for row in range(rows)]
+
+
+def _is_plain(array: pa.Array) -> bool:
+    return (
+        isinstance(array, pa.NumericArray)
+        and array.type in _DTYPES
+        and len(array) > 0
+        and not array.null_count
+    )
+
+
+def _copied(array: pa.Array, start: int, shape: tuple[int, ...]) -> Any:
+    """A copy: Arrow's memory is read-only, and a view would keep a whole shuffle window alive.
+
+    Arrow's and torch's own calls would each hand the GIL to the reading threads, and wait to get it back.
+    """
+    dtype = _DTYPES[array.type]
+    first = (array.offset + start) * dtype.itemsize
+    content = bytearray(memoryview(array.buffers()[1])[first : first + math.prod(shape) * dtype.itemsize])
+    return torch.from_numpy(np.ndarray(shape, dtype, content))

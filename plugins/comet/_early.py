@@ -7,6 +7,8 @@ import inspect
 import json
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
 import time
 import zipfile
@@ -20,6 +22,8 @@ from . import _sdk, _wire
 from ._offline import archive_name
 
 log = get_logger("comet")
+
+UPLOAD_SECONDS = 120
 
 
 def is_in_setup() -> bool:
@@ -67,8 +71,7 @@ class EarlyExperiment:
             self._archive.end()
             _copy_under_key(next(Path(self._scratch).glob("*.zip")), path, key)
             shutil.rmtree(self._scratch)
-            is_uploaded = api_key is not None and _upload(path, api_key)
-        if is_uploaded:
+        if api_key and _upload(path, api_key):
             os.remove(path)
         elif api_key:
             log.warning("what `setup` logged did not arrive: send it with `comet upload`", path=path)
@@ -84,7 +87,11 @@ def _copy_under_key(source: Path, target: str, key: str) -> None:
 
 
 def _upload(path: str, api_key: str) -> bool:
+    """In a process of its own, since the SDK's thread pools refuse to work while Python exits."""
+    command = [sys.executable, "-m", "comet_ml.scripts.comet", "upload", path]
     try:
-        return _wire.upload_archive(path, api_key)
-    except Exception:  # its text may quote the key, and the archive is kept
+        variables = {**os.environ, "COMET_API_KEY": api_key}
+        subprocess.run(command, env=variables, capture_output=True, timeout=UPLOAD_SECONDS, check=True)
+    except subprocess.SubprocessError:  # its output may quote the key, and the archive is kept
         return False
+    return True

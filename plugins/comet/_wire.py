@@ -225,13 +225,6 @@ def asset_line(asset: Asset) -> bytes:
     return json.dumps({"type": "file_upload", "payload": payload}).encode() + b"\n"
 
 
-def upload_archive(path: str, api_key: str) -> bool:
-    """What `comet upload` does."""
-    from comet_ml.offline import upload_single_offline_experiment
-
-    return bool(upload_single_offline_experiment(path, api_key, force_upload=False))
-
-
 def write_experiment_file(directory: str, *, error: str | None, **fields: Any) -> None:
     from comet_ml.offline_utils import write_experiment_meta_file
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import json
 import os
@@ -15,6 +16,7 @@ from typing import Any
 from trainhooks import Charts, Run, get_logger, hookimpl
 from trainhooks.specs import Scope, Status
 
+from ._records import as_record
 from ._summaries import summary_of, text_summary, utf8
 
 log = get_logger(__name__)
@@ -27,13 +29,13 @@ class Writer(Charts):
 
     def __init__(self, *, log_dir: str, job: str, name: str = "", **charts: Any) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
-        from tensorboard.summary.writer.record_writer import RecordWriter
 
         super().__init__(**charts)
         self._directory, self._job = Path(log_dir, _one_folder(name), job), job
         self._event = Event
-        self._buffer = io.BytesIO()
-        self._records = RecordWriter(self._buffer)
+        self._unwritten = bytearray()
+        # Filling in an event is quicker than making one.
+        self._blank_event = functools.lru_cache(16)(self._event_for)
         self._params: dict[str, Any] = {}
         self._artifacts = self.outbox(lambda items: self._write_artifact(*items[0]), 1)
 
@@ -64,9 +66,10 @@ class Writer(Charts):
     def add_metrics(self, metrics: Mapping[str, float], at: Charts.Moment, scope: Scope) -> None:
         # The dashboard shows a run's first set of params only, so wait for those logged just after the start.
         self._add_params(at)
-        event = self._event(wall_time=at.time, step=at.step)
-        for name, value in metrics.items():
-            event.summary.value.add(tag=utf8(name), simple_value=value)
+        event, slots = self._blank_event(tuple(metrics))
+        event.wall_time, event.step = at.time, at.step
+        for slot, value in zip(slots, metrics.values(), strict=True):
+            slot.simple_value = value
         self._add(event)
 
     def add_artifact(self, name: str, kind: str, path: str, at: Charts.Moment) -> None:
@@ -83,6 +86,10 @@ class Writer(Charts):
         super().on_run_end(run, status, error)
         os.fsync(self._file.fileno())
         self._file.close()
+
+    def _event_for(self, names: tuple[str, ...]) -> tuple[Any, list[Any]]:
+        event = self._event()
+        return event, [event.summary.value.add(tag=utf8(name)) for name in names]
 
     def _set_aside(self, runs: tuple[str, ...]) -> None:
         """TensorBoard reads only files with `tfevents` in their names. The last ones set aside are kept."""
@@ -113,7 +120,7 @@ class Writer(Charts):
             self._params = {}
 
     def _add(self, event: Any) -> None:
-        self._records.write(event.SerializeToString())
+        self._unwritten += as_record(event.SerializeToString())
 
     def _write_again(self) -> None:
         """A deleted file can still be read while it is open."""
@@ -126,18 +133,15 @@ class Writer(Charts):
         self._file.close()
         self._file = io.FileIO(path, "a+")
         log.warning(
-            "the event file was deleted in mid-run, and is written again. To restore earlier runs, replay them",
+            "the event file was deleted in mid-run, and is written again. Replay earlier runs' journals",
             path=str(path),
         )
 
     def _write_out(self) -> None:
         if not os.path.exists(self._file.name):
             self._write_again()
-        while data := self._buffer.getvalue():
-            rest = data[self._file.write(data) :]
-            self._buffer.seek(0)
-            self._buffer.truncate()
-            self._buffer.write(rest)
+        while self._unwritten:
+            del self._unwritten[: self._file.write(self._unwritten)]
 
 
 def _one_folder(name: str) -> str:

@@ -106,6 +106,7 @@ def test_reading_in_bulk_gives_what_a_replay_gives(library, chunk, monkeypatch):
     monkeypatch.setattr(scan, "_CHUNK_BYTES", chunk)
     if library == "json":
         monkeypatch.setitem(sys.modules, "orjson", None)
+        monkeypatch.setattr(scan, "fastest_loads", scan.fastest_loads.__wrapped__)
     with Hooks([journal := Journal()]).loop() as loop:
         for i in loop.iterations(range(30)):
             extra = {"\ud800": -i} if i % 3 == 0 else {"lr": 1e-300 * i} if i % 5 == 0 else {}

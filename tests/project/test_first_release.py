@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -64,10 +65,18 @@ def test_every_line_of_its_public_surface_stands_or_has_gained_optional_argument
         name, is_version, number = line.partition(".version = ")
         if is_version:  # a format's may rise
             return any(f"{name}.version = {later}" in current for later in range(int(number), 100))
-        added = (now.removeprefix(line[:-1])[:-1] for now in current if now.startswith(line[:-1]))
-        return line in current or (
-            line.endswith(")")
-            and any(all("=" in one or one in ("", "*") for one in more.split(", ")) for more in added)
+        return line in current or any(extends(now, line) for now in current)
+
+    def extends(now, old):
+        """New arguments have defaults, and follow the positional ones."""
+        (name, _, arguments), (old_name, _, old_arguments) = (one[:-1].partition("(") for one in (now, old))
+        arguments, old_arguments = arguments.split(", "), [one for one in old_arguments.split(", ") if one]
+        positional = list(takewhile("*".__ne__, old_arguments))
+        return (
+            name == old_name
+            and arguments[: len(positional)] == positional
+            and set(old_arguments) <= set(arguments)
+            and all("=" in one or one == "*" for one in set(arguments) - set(old_arguments))
         )
 
     assert [

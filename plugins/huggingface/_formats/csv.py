@@ -35,13 +35,17 @@ class Csv:
         rows, nbytes, complete = 0, 0, True
         strays: dict[str, str] = {}
         for table in _cells(file, layout):
-            for name, cells in zip(table.schema.names, table.columns, strict=True):
-                found = columns.setdefault(name, {})
-                wanted = name in (options.columns or [name]) and name not in (options.types or ())
-                if wanted and "text" not in found:
-                    found.update(csv_cells.spellings(cells))
-                    if cell := csv_cells.stray_cell(cells, found):
-                        strays[name] = cell
+            undecided = {
+                name: cells
+                for name, cells in zip(table.schema.names, table.columns, strict=True)
+                if "text" not in columns.setdefault(name, {})
+                and name in (options.columns or [name])
+                and name not in (options.types or ())
+            }
+            for name, found in zip(undecided, csv_cells.spellings([*undecided.values()]), strict=True):
+                columns[name].update(found)
+                if cell := csv_cells.stray_cell(undecided[name], columns[name]):
+                    strays[name] = cell
             rows, nbytes = rows + table.num_rows, nbytes + table.nbytes
             if nbytes > limit:
                 complete = False
@@ -76,10 +80,10 @@ class Csv:
         written, decimal, _ = layout or self.scan(file, SAMPLE_BYTES).layout
         scanned = layout is not None and layout[2]  # the schema then allows for every cell
         for cells in _cells(file, written):
-            present = cells.schema.names
-            check_no_new_column(present, schema, self._options, file.name)
+            present = dict(zip(cells.schema.names, cells.columns, strict=True))
+            check_no_new_column(list(present), schema, self._options, file.name)
             arrays = [
-                self._convert(cells[field.name], field, decimal, file.name, scanned)
+                self._convert(present[field.name], field, decimal, file.name, scanned)
                 if field.name in present
                 else pa.nulls(cells.num_rows, field.type)
                 for field in schema
@@ -179,4 +183,4 @@ def _parse(block: bytes, layout: Layout, name: str) -> pa.Table:
     padding = [
         at for at, one in enumerate(layout.names) if not one and table[at].null_count == table.num_rows
     ]
-    return table.select([at for at in range(len(names)) if at not in padding])
+    return table.select([at for at in range(len(names)) if at not in padding]) if padding else table

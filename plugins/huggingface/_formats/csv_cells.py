@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -48,17 +49,27 @@ _TYPICAL = {pa.int64(): "whole", pa.float64(): "fraction", pa.bool_(): "boolean"
 Spellings = dict[str, str]  # each way in which cells are written, with an example
 
 
-def spellings(cells: pa.ChunkedArray) -> Spellings:
-    found: Spellings = {}
-    left = pc.utf8_trim_whitespace(pc.unique(cells).drop_null())
-    for spelling, pattern in _SPELLINGS.items():
-        if not len(left):
-            return found
-        matches = _match(left, pattern)
-        if pc.any(matches).as_py():
-            found[spelling] = left[pc.index(matches, True).as_py()].as_py()
-            left = left.filter(pc.invert(matches))
-    return {**found, "text": left[0].as_py()} if len(left) else found
+def spellings(columns: Sequence[pa.ChunkedArray]) -> list[Spellings]:
+    """For each column of a table. All are matched at once, since Arrow compiles a pattern at every call."""
+    found: list[Spellings] = [{} for _ in columns]
+    chunks = [chunk for column in columns for chunk in column.chunks]
+    cells = pa.chunked_array(chunks, pa.string()).combine_chunks().dictionary_encode()
+    words = pc.utf8_trim_whitespace(cells.dictionary)
+    if not len(words):
+        return found
+    numbers = cells.indices.fill_null(len(words)).to_numpy().reshape(len(columns), -1)
+    left = np.arange(len(words))
+    for spelling, pattern in {**_SPELLINGS, "text": "(?s).*"}.items():
+        matches = _match(words.take(left), pattern).to_numpy(zero_copy_only=False)
+        if matches.any():
+            is_spelled_so = np.zeros(len(words) + 1, bool)  # the last stands for null
+            is_spelled_so[left[matches]], left = True, left[~matches]
+            hits = is_spelled_so[numbers]
+            holders = np.flatnonzero(hits.any(axis=1))
+            examples = words.take(numbers[holders, hits.argmax(axis=1)[holders]])
+            for at, example in zip(holders.tolist(), examples.to_pylist(), strict=True):
+                found[at][spelling] = example
+    return found
 
 
 def _match(cells: pa.ChunkedArray, pattern: str) -> pa.ChunkedArray:
@@ -124,7 +135,7 @@ def convert(cells: pa.ChunkedArray, kind: pa.DataType, decimal: str, *, trusted:
     if pa.types.is_string(kind) or pa.types.is_large_string(kind):
         return cells.cast(kind)
     # A scan that saw only part of the data may have been wrong: 007 must not become 7.
-    for spelling, example in {} if trusted else spellings(cells).items():
+    for spelling, example in {} if trusted else spellings([cells])[0].items():
         if column_type({_TYPICAL[kind], *kinds({spelling: example}, decimal)}) != kind:
             raise ValueError(f"{example!r} is not of that type")
     if decimal == "." and kind in _TYPICAL:

@@ -42,7 +42,7 @@ class _Row(NamedTuple):
 
     @property
     def filled(self) -> int:
-        return sum(bool(cell.strip()) for cell in self.cells)
+        return sum(map(bool, map(str.strip, self.cells)))
 
 
 class _Reading(NamedTuple):
@@ -125,7 +125,10 @@ def _reader(lines: Iterable[str], delimiter: str, quotes: bool) -> Any:
     """Only the shape matters here, and the csv module refuses long cells."""
     plain = rf'[^"{re.escape(delimiter)}\r\n]'
     long = re.compile(f"(?<!{plain})({plain}{{999}}){plain}+")
-    shortened = (long.sub(r"\1", line) if len(line) > 999 else line for line in lines)
+    shortened = (
+        long.sub(r"\1", line) if len(line) > 999 and max(map(len, line.split(delimiter))) > 999 else line
+        for line in lines
+    )
     return csv.reader(shortened, delimiter=delimiter, quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE)
 
 
@@ -136,7 +139,8 @@ def whole_records(delimiter: str, quotes: bool, text: str) -> int:
     # A quote is special only at the start of a cell, and must then close at its end. Arrow's parser
     # would drop other quotes from the text, or join rows, without a word.
     ends = re.escape(delimiter) + r"\r\n"
-    record = rf'(?:[^"\r\n]++|(?<=[^{ends}])"|"(?:[^"]++|"")*+"(?=[{ends}]))*+[\r\n]'
+    plain, quoted = r'[^"\r\n]*+', rf'[^"]*+(?:""[^"]*+)*+"(?=[{ends}])'
+    record = rf'{plain}(?:"(?:(?<=[^{ends}]")|{quoted}){plain})*+[\r\n]'
     return re.match(f"(?:{record})*+", text).end()  # type: ignore[union-attr]
 
 

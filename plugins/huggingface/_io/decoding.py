@@ -81,10 +81,13 @@ def _is_utf8(encoding: str) -> bool:
 def blocks(
     text: io.TextIOWrapper, name: str, whole_records: Callable[[str], int], scale: int = 1
 ) -> Iterator[str]:
-    """Blocks that end with a record. `whole_records` gives the length of the complete ones in a text."""
-    held = ""
-    while more := text.read(max(BLOCK_CHARS * scale, len(held))):
-        held += more
+    """Blocks that end with a record. `whole_records` gives the length of the complete ones in a text.
+
+    Blocks are `scale` times as long as usual, but for the first, which a first batch waits for.
+    """
+    held, size = "", BLOCK_CHARS
+    while more := text.read(max(size, len(held))):
+        held, size = held + more, BLOCK_CHARS * scale
         if end := whole_records(held):
             yield held[:end]
             held = held[end:]

@@ -317,7 +317,7 @@ def test_what_setup_logs_reaches_the_coming_run_and_later_calls_have_the_step(se
         key: {p.name for p in run.metrics if p.name.startswith("before")} for key, run in server.runs.items()
     }
     assert names == {fresh: {"before a fresh fit"}, resumed: {"before a resume", "before no run"}}
-    assert sorted(server.runs[resumed].series("own")) == [(4, 1), (5, 1)]
+    assert sorted(server.runs[resumed].series("own")) == [(5, 1), (6, 1)]
 
 
 def test_an_experiment_read_between_two_fits_is_the_firsts_and_a_warning_says_so(server):
