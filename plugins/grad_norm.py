@@ -29,7 +29,7 @@ class GradNorm:
         if run.kind == "fit":
             run.require("gradients", plugin="grad-norm")
 
-    @hookimpl
+    @hookimpl(tryfirst=True)  # before a plugin that clips
     def on_gradients(self, run: Run, optimizer: Any, step: int) -> None:
         if step % self._every:
             return

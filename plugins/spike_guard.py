@@ -44,7 +44,7 @@ class SpikeGuard:
             if not run.resumed:
                 self._norms, self._skipped = {}, 0
 
-    @hookimpl
+    @hookimpl(tryfirst=True)  # before a plugin that clips
     def on_gradients(self, run: Run, optimizer: Any, step: int) -> None:
         norm, recent = gradient_norm(optimizer), self._norms.setdefault(run.optimizers.index(optimizer), [])
         limit = self._limit(recent)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping
 from time import perf_counter
 from typing import Any
@@ -61,7 +62,7 @@ class Training:
                 self.handlers.enter_context(internals.watch_steps(engine, self))
                 self.handlers.enter_context(on_checkpoint(engine, self.checkpoint))
                 # After `interrupt()`, the next run goes on with no STARTED.
-                if was_paused and (state.max_epochs or state.max_iters):
+                if was_paused and (state.max_epochs or iteration_limit(state)):
                     self.listen()
                     if self.link.paused_in_epoch:
                         self.epoch_started()
@@ -118,7 +119,7 @@ class Training:
         """Without a length, the data shows how long an epoch is only when it runs out."""
         state = self.engine.state
         in_epochs = state.max_epochs and state.epoch_length and state.max_epochs * state.epoch_length
-        self.loop.run.total_iterations = state.max_iters or in_epochs or None
+        self.loop.run.total_iterations = iteration_limit(state) or in_epochs or None
 
     def fetching(self) -> None:
         self.fetch_began = perf_counter()
@@ -223,13 +224,17 @@ class Training:
         elif self.link.paused:
             self.loop.end("interrupted")
         else:
-            at_limit = state.max_iters is not None and state.iteration >= state.max_iters
+            at_limit = state.iteration >= (iteration_limit(state) or math.inf)
             self.loop.end("stopped" if engine.should_terminate and not at_limit else None)
 
     def warn_once(self, message: str) -> None:
         if message not in self.warned:
             self.warned.add(message)
             log.warning(message)
+
+
+def iteration_limit(state: Any) -> int | None:
+    return getattr(state, "max_iters", None)  # Ignite 0.5.3 has none
 
 
 def on_checkpoint(engine: Any, announce: Callable[[str], None]) -> Any:

@@ -107,7 +107,9 @@ def batch_progress(trainer: Any) -> Any:
 
 def closes_a_finished_epoch(trainer: Any) -> bool:
     """Under `max_steps`, a resume from an epoch's end goes through that epoch's end once more."""
-    return bool(trainer.fit_loop.restarted_on_epoch_end and trainer.is_last_batch)
+    epochs = trainer.fit_loop.epoch_progress.total
+    was_closing = epochs.ready == epochs.started == epochs.processed == epochs.completed + 1
+    return bool(trainer.fit_loop.restarting and was_closing and trainer.is_last_batch)
 
 
 def is_accumulating(trainer: Any) -> bool:

@@ -7,6 +7,7 @@ import inspect
 import sys
 from typing import Any
 
+import transformers.trainer as trainer_module
 from transformers import Trainer
 
 from trainhooks import Reading, streams
@@ -30,18 +31,21 @@ def is_stream(data: object) -> bool:
 class ReadsStreams:
     """A stream batches, shares out and resumes by itself, so the Trainer must do none of that for it."""
 
-    def get_resumed_dataloader(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_stream(dataloader):
-            return dataloader
-        return super().get_resumed_dataloader(dataloader, *args, **kwargs)  # type: ignore[misc]
-
     def _run_epoch(self: Any, *args: Any, **kwargs: Any) -> None:
         """Private to transformers. It ends a resumed epoch by its own count, which other batches upset."""
+        if not is_stream(stream := kwargs["train_dataloader"]):
+            super()._run_epoch(*args, **kwargs)  # type: ignore[misc]
+            return
         done = kwargs["epoch"] * kwargs["steps_in_epoch"] + kwargs["steps_trained_in_current_epoch"]
-        miscounted = done != self._trainhooks.training.loop.run.iteration
-        if miscounted and is_stream(kwargs["train_dataloader"]):
+        if done != self._trainhooks.training.loop.run.iteration:
             kwargs["steps_trained_in_current_epoch"] = 0
-        super()._run_epoch(*args, **kwargs)  # type: ignore[misc]
+        # Only the newest versions skip through a method that a subclass could replace.
+        skip = trainer_module.skip_first_batches
+        trainer_module.skip_first_batches = lambda data, count: data if data is stream else skip(data, count)
+        try:
+            super()._run_epoch(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            trainer_module.skip_first_batches = skip
 
     def _get_dataloader(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         """Private to transformers. Training, evaluation and prediction all get their loaders here."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -24,8 +25,17 @@ _RESERVED = (
 )
 
 
+class _Manager(pluggy.PluginManager):
+    def parse_hookimpl_opts(self, plugin: object, name: str) -> pluggy.HookimplOpts | None:
+        """Older pluggy reads every attribute, and a property may open a connection."""
+        member = inspect.getattr_static(plugin, name, None)
+        if inspect.isdatadescriptor(member) or isinstance(member, functools.cached_property):
+            return None
+        return super().parse_hookimpl_opts(plugin, name)
+
+
 def register(plugins: Mapping[str, object]) -> pluggy.PluginManager:
-    manager = pluggy.PluginManager("trainhooks")
+    manager = _Manager("trainhooks")
     manager.add_hookspecs(specs)
     listed = list(plugins.values())
     for index, name in enumerate(plugins):

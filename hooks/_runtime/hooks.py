@@ -188,7 +188,10 @@ class Hooks:
         if stream is None:
             readers = [reader.plugin_name for reader in self._manager.hook.read_dataset.get_hookimpls()]
             fix = f"Asked: {', '.join(readers)}." if readers else 'Add one, as in Hooks(["huggingface"]).'
-            raise ConfigError(f"no active plugin reads a source of type {type(source).__name__}. {fix}")
+            shown = f": {redact(os.fspath(source))[:200]!r}" if isinstance(source, str | os.PathLike) else ""
+            raise ConfigError(
+                f"no active plugin reads a source of type {type(source).__name__}{shown}. {fix}"
+            )
         return stream
 
     def stats(self) -> dict[str, PluginStats]:

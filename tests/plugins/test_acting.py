@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from trainhooks import ConfigError, Hooks, StateError
+from trainhooks import ConfigError, Hooks, StateError, hookimpl
 from trainhooks.plugins.autosave import Autosave
 from trainhooks.plugins.ema import EMA
 from trainhooks.plugins.grad_norm import GradNorm
@@ -87,3 +87,16 @@ def test_grad_norm_logs_every_nth_step_and_a_true_nan_reaches_the_guard():
     with pytest.raises(FloatingPointError, match="grad_norm"):
         train(Hooks([GradNorm(2), recorder, "nan-guard"]), one_weight(), [1, -2, 3, math.nan])
     assert recorder.series("grad_norm", "system")[0] == (2, 2)
+
+
+def test_the_norm_is_seen_before_a_plugin_that_clips_whatever_their_order():
+    class Clip:
+        @hookimpl
+        def on_gradients(self, run):
+            torch.nn.utils.clip_grad_norm_(run.model.parameters(), 1.0)
+
+    train(
+        Hooks([Clip(), GradNorm(), SpikeGuard(window=2), recorder := Recorder()]), one_weight(), [3, 3, 900]
+    )
+    assert recorder.series("grad_norm", "system") == [(1, 3), (2, 3), (3, 900)]
+    assert recorder.series("skipped_updates", "system") == [(3, 1)]

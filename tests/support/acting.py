@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import inspect
 import os
 import signal
 from pathlib import Path
@@ -288,7 +289,8 @@ def lightning(job, hooks, net, package="lightning.pytorch"):
         torch.utils.data.DataLoader(data, batch_size=None, sampler=sampler)
         for data, sampler in [(job.batches(), _Rest(job, trainer)), (job.batches(), range(2))]
     ]
-    trainer.fit(module, *loaders, ckpt_path=job.resume, weights_only=True)
+    safely = {"weights_only": True} if "weights_only" in inspect.signature(trainer.fit).parameters else {}
+    trainer.fit(module, *loaders, ckpt_path=job.resume, **safely)
 
 
 @dataclasses.dataclass

@@ -13,7 +13,7 @@ from trainhooks import ConfigError
 from trainhooks.streams import Piece, Source, take_rows
 
 from .._formats.media import Media
-from .._formats.schemas import conform, widest
+from .._formats.schemas import conform, size_of, widest
 from .._io.files import TABLE_BYTES, digest, reader_threads
 from .._io.urls import Opener
 from .._options import Options
@@ -54,7 +54,7 @@ def _open_indexed(dataset: datasets.Dataset, columns: Sequence[str] | None) -> S
         ]
         schema = widest([("the dataset", table.select(visible).schema)], columns)
         table = table.select(schema.names)
-    row_bytes = max(table.nbytes // max(table.num_rows, 1), 1)
+    row_bytes = max(size_of(table) // max(table.num_rows, 1), 1)
     # At least 64 slices, so that a shuffle has lanes to mix and Ray has tasks to spread.
     step = max(min(SLICE_BYTES // row_bytes, max(-(-rows // 64), 256)), 1)
     spans = [range(start, min(start + step, rows)) for start in range(0, rows, step)]

@@ -11,7 +11,7 @@ import pyarrow as pa
 from .._io.files import File
 from .._options import Options
 from .media import Media
-from .schemas import conform, widest
+from .schemas import conform, size_of, widest
 from .sequential import Scan, check_no_new_column
 
 _FILE_MAGIC = b"ARROW1"
@@ -29,7 +29,7 @@ class Arrow:
             for batch in batches:
                 if nbytes > limit:
                     return Scan(schema)
-                rows, nbytes = rows + batch.num_rows, nbytes + batch.nbytes
+                rows, nbytes = rows + batch.num_rows, nbytes + size_of(batch)
         return Scan(schema, rows=rows, nbytes=nbytes)
 
     def schema(self, scans: Sequence[tuple[str, Scan]], complete: bool) -> pa.Schema:

@@ -66,6 +66,13 @@ def _without_view(kind: pa.DataType) -> pa.DataType:
     return _VIEWS.get(str(kind), kind)
 
 
+def size_of(table: pa.Table | pa.RecordBatch) -> int:
+    try:
+        return int(table.nbytes)
+    except pa.ArrowTypeError:  # older Arrow cannot tell it for view types
+        return int(table.get_total_buffer_size())
+
+
 def _wider(known: pa.Field, known_origin: str, field: pa.Field, origin: str) -> pa.Field:
     pair = [known, field]
     if known.type != field.type:
