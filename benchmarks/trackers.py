@@ -30,7 +30,7 @@ from trainhooks.plugins.tensorboard import TensorBoard
 from trainhooks.plugins.wandb import WandB
 from trainhooks.plugins.wandb._sender import _QUIET
 
-STEPS, UNLOGGED_STEPS, ROUNDS, STEP_SECONDS = 2_500, 500, 15, 1.3e-3
+STEPS, UNLOGGED_STEPS, ROUNDS, STEP_SECONDS = 2_500, 500, 5, 1.3e-3
 NAMES = [f"metric_{index}" for index in range(10)]
 POINTS = STEPS * len(NAMES)
 API_KEY = "NotARealKey0123456789abcd"

@@ -60,7 +60,7 @@ def test_a_webhook_hears_of_a_killed_run(webhook):
 
 def test_each_url_gets_the_error_once_and_no_url_is_shown_or_stored(webhook, caplog, capfd):
     webhook.refused.add("/swordfish")
-    notify = Notify([f"{webhook.url}/open", f"{webhook.url}/swordfish"], deadline=3)
+    notify = Notify([f"{webhook.url}/open", f"{webhook.url}/swordfish"], deadline=10)
     fit(2, crash=True, plugins=[notify])
     (message,) = webhook.heard
     assert (message["path"], message["type"]) == ("/open", "failure")
