@@ -275,3 +275,11 @@ def test_a_checkpoint_in_the_background_or_in_a_bucket_is_announced_once_it_is_t
         (event.iteration, event.details["path"]) for event in recorder.events if event.name == "checkpoint"
     ]
     assert found == [(2, str(tmp_path)), (3, f"memory://{tmp_path.name}")]
+
+
+def test_a_password_in_a_checkpoints_url_reaches_no_plugin():
+    with Hooks([recorder := Recorder()]).loop() as loop:
+        loop.log_checkpoint("store://me:swordfish@host/last.pt")
+    (path,) = [event.details["path"] for event in recorder.events if event.name == "checkpoint"]
+    assert path.endswith("@host/last.pt")
+    assert "swordfish" not in path

@@ -185,3 +185,17 @@ def test_a_plugins_own_methods_may_have_the_names_of_later_hooks():
         "epoch_end",
         "run_end",
     ]
+
+
+def test_a_requested_save_waits_while_the_batch_in_hand_is_not_stepped():
+    model, answers = torch.nn.Linear(2, 1), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with Hooks().loop(optimizers=[optimizer]) as loop:
+        loop.run.request_checkpoint()
+        for batch in loop.iterations(range(1, 5)):
+            backward(model)
+            if batch % 2 == 0:
+                optimizer.step()
+            if batch > 2:
+                answers.append(loop.should_save())
+    assert answers == [False, True]

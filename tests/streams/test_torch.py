@@ -159,3 +159,16 @@ def test_reading_ahead_stops_at_its_bound():
             time.sleep(0.001)
     reader.close()
     assert len(made) == 6
+
+
+@pytest.mark.parametrize("kind", [pa.uint8(), pa.int16(), pa.int32(), pa.int64(), pa.float32(), pa.float64()])
+def test_a_batch_from_the_middle_of_a_table_has_its_own_numbers(kind):
+    pairs = [[n, n + 1] for n in range(6)]
+    columns = {
+        "one": pa.array(range(6), kind),
+        "list": pa.array(pairs, pa.list_(kind)),
+        "fixed": pa.array(pairs, pa.list_(kind, 2)),
+    }
+    *_, last = read(datasets.Dataset(pa.table(columns)), batch_size=2).to_torch()
+    found = {name: tensor.tolist() for name, tensor in last.items()}
+    assert found == {"one": [4, 5], "list": pairs[4:], "fixed": pairs[4:]}
