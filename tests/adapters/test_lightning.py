@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from tests.support.frameworks import Job, Lightning, LightningSteps, PytorchLightning, optimizer_for
 from tests.support.outline import outline
 from tests.support.plugins import Act, Counter
+from tests.support.versions import needs
 from trainhooks import Hooks
 from trainhooks.testing import Recorder, check_adapter
 
@@ -241,6 +242,7 @@ def test_the_users_exception_callback_still_hears_and_can_save(build, tmp_path):
 
 @pytest.mark.parametrize("as_callback", [False, True])
 @pytest.mark.slow
+@needs("lightning", "2.6", "the Tuner leaves the loops changed")
 def test_tuner_trials_are_not_training(build, as_callback):
     class Steps(LightningSteps):
         lr, batch_size = 0.25, 1

@@ -12,6 +12,7 @@ from tests.support.outline import outline
 from tests.support.plugins import Counter
 from tests.support.processes import run_python
 from tests.support.tracking import recorded
+from tests.support.versions import is_before
 from trainhooks import ConfigError, Hooks, hookimpl
 from trainhooks.adapters.lightning import HooksCallback, HooksLogger, LightningAdapter
 from trainhooks.testing import Recorder
@@ -39,10 +40,9 @@ def test_each_way_alone_is_a_whole_attach_and_together_each_event_arrives_once(d
             "callbacks": callbacks,
             "logger": "logger" in ways and HooksLogger(hooks),
             "log_every_n_steps": 1,
+            **({} if is_before("lightning", "2.6") else {"enable_autolog_hparams": False}),
         }
-        run = driver(
-            hooks if "attach" in ways else None, Job(tmp_path), enable_autolog_hparams=False, **options
-        )
+        run = driver(hooks if "attach" in ways else None, Job(tmp_path), **options)
         run.train()
         run.test()
         return recorder.trace()

@@ -227,6 +227,7 @@ def test_a_stuck_helper_outlives_a_killed_run_only_until_the_deadline():
 def test_ctrl_c_spares_the_helper():
     script = (
         "import os, signal; from tests.relay.test_relay import *\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # a shell's background job ignores it
         "train(Hooks([relay(start_timeout=60)]), each=lambda i: i == 5 and os.killpg(0, signal.SIGINT))"
     )
     done = run_python("-c", script, status=-signal.SIGINT, start_new_session=True)

@@ -12,6 +12,7 @@ import torch
 from tests.streams.data import write_shards
 from tests.streams.jobs import RUNNERS, Job, Model
 from tests.streams.test_order import prefetching
+from tests.support.versions import steps_leftover_gradients
 from trainhooks import Hooks, StateError
 
 
@@ -199,7 +200,12 @@ class Wrapped:
         ("ignite", {"epoch_length": 4}, 1),
         ("lightning", {"max_steps": 8}, 1),
         ("transformers", {"max_steps": 8}, 1),
-        ("transformers", {"max_steps": 2, "gradient_accumulation_steps": 2}, 2),
+        pytest.param(
+            "transformers",
+            {"max_steps": 2, "gradient_accumulation_steps": 2},
+            2,
+            marks=steps_leftover_gradients,
+        ),
     ],
     ids=str,
 )

@@ -14,6 +14,7 @@ from ray.cluster_utils import Cluster
 from tests.plugins.huggingface import chains
 from tests.streams.data import ids_of, numbered, parquet_bytes, read, streamed, write_shards
 from tests.streams.test_source_plugin import IDS, install_example, write_orders
+from tests.support.versions import needs
 from trainhooks import Hooks
 from trainhooks.plugins.huggingface import HuggingFaceDatasource
 
@@ -49,13 +50,14 @@ def ids(dataset):
 def test_a_sample_of_chains(bases, recipe):
     try:
         dataset = chains.build(bases, recipe)
-        expected = chains.iterated(dataset)
+        expected = chains.iterated(chains.build(bases, recipe))  # iterating may advance a shuffle
     except Exception:
         reject()
     tables = read(dataset).to_ray().iter_batches(batch_size=None, batch_format="pyarrow")
     assert [row for table in tables for row in table.to_pylist()] == expected
 
 
+@needs("ray", "2.61", "it may read in order to count")
 def test_counts_are_known_without_reading(tmp_path):
     dataset = read(write_shards(tmp_path, [30, 5, 25], 10), columns=["id"]).to_ray()
     assert ids(dataset) == list(range(60))

@@ -12,6 +12,7 @@ import torch
 from tests.streams.data import streamed, write_shards
 from tests.streams.jobs import Job, Model, run_lightning
 from tests.support.plugins import Act
+from tests.support.versions import steps_leftover_gradients
 from trainhooks import Hooks
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -110,6 +111,7 @@ def test_lightning_resumes_exactly_from_the_checkpoint_at_a_plugins_stop(tmp_pat
     assert train(resume=str(tmp_path / "stop.ckpt")) == (seen[done:], weights)
 
 
+@steps_leftover_gradients
 def test_the_trainer_with_accumulation(job):
     unbroken = job("transformers", epochs=2, options={"gradient_accumulation_steps": 4})
     whole = unbroken.run()

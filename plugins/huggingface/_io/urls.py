@@ -46,7 +46,9 @@ def list_hub_path(url: str, options: Options) -> tuple[dict[str, File], bool]:
     def listing() -> dict[str, int]:
         hub = hub_filesystem(options)
         names = hub.glob(target, detail=True) if glob.has_magic(path) else hub.find(target, detail=True)
-        return {name: entry["size"] for name, entry in names.items() if entry["type"] == "file"}
+        # Older clients describe a single file as `{}`.
+        entries = {name: entry or hub.info(name) for name, entry in names.items()}
+        return {name: entry["size"] for name, entry in entries.items() if entry["type"] == "file"}
 
     sizes = opener.listed(listing, url, target)
     is_folder = bool(sizes) and not glob.has_magic(path) and list(sizes) != [target]

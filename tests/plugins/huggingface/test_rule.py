@@ -34,7 +34,7 @@ def tasks_of(dataset, parallelism=100):
 def test_any_chain_at_any_split(bases, recipe, batch_size, parallelism):
     try:
         dataset = chains.build(bases, recipe)
-        expected = chains.iterated(dataset)
+        expected = chains.iterated(chains.build(bases, recipe))  # iterating may advance a shuffle
     except Exception:
         reject()  # the library itself cannot run this chain
     batches = list(read(dataset, batch_size=batch_size))
