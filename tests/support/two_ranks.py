@@ -40,7 +40,7 @@ class Witness:
             "error": error and f"{type(error).__name__}: {error}",
         }
         with open(f"{self.path}-{run.rank}.jsonl", "a") as file:
-            print(json.dumps(seen), file=file)
+            file.write(json.dumps(seen) + "\n")  # older Ray Train replaces `print`
 
 
 class OnRankOne:

@@ -35,8 +35,8 @@ STREAMING = {
     "cast": lambda d: d.cast_column("id", datasets.Value("int32")),
     "by node": lambda d: datasets.distributed.split_dataset_by_node(d, 1, 3),
 }
-if datasets.__version__ < "5":  # it cannot build this one on Parquet
-    del STREAMING["arrow filter"]
+if datasets.__version__ < "5":  # its own code fails on these, or gives no rows
+    del STREAMING["arrow filter"], STREAMING["by node"], STREAMING["map to null at first"]
 
 INDEXED = {
     **{name: STREAMING[name] for name in ("filter", "map", "map by index", "select", "concatenate", "cast")},
