@@ -141,7 +141,7 @@ def speed(folder, column, steps):
         contenders["the tokenizer alone"] = bare
     else:
         contenders["trainhooks, from memory"] = ours(in_memory)
-    figures = interleave(contenders, rounds=5)
+    figures = interleave(contenders, rounds=3)
     table(
         f"From {column} to batches of {BATCH} x {LENGTH}",
         ["feed", "million tokens a second"],
@@ -248,10 +248,10 @@ def at_64_virtual_ranks():
 
 def main():
     with corpus() as folder:
-        rates = speed(folder, "text", steps=150)
+        rates = speed(folder, "text", steps=500)
         for peer, least in (("the tokenizer alone", 0.85), ("datasets", 1), ("Grain", 1)):
             target(f"against {peer}", rates["trainhooks"] / rates[peer], at_least=least)
-        rates = speed(folder, "ids", steps=1200)
+        rates = speed(folder, "ids", steps=2000)
         target(
             "against Grain, both from memory", rates["trainhooks, from memory"] / rates["Grain"], at_least=3
         )

@@ -32,6 +32,7 @@ from ._tables import concat, take_rows
 WINDOW_BYTES = 48 << 20
 WINDOW_ROWS = 10_000, 131_072  # the most where the source does not tell its size, and where it does
 SHARED_LANES = 64  # for all virtual ranks together, since each lane holds a table
+THREADED_READERS = 16  # more share one thread, since the allocator keeps freed memory for each thread
 AHEAD_BYTES = 32 << 20  # for each reading thread
 
 
@@ -117,8 +118,9 @@ class SourceRows:
             chunks = _in_sequence(pieces, start, stop, mark, threads, AHEAD_BYTES // self.hosted)
         else:
             shuffle = _Shuffle(self.options.seed, pass_index, *self.shuffle)
-            windows = _in_windows(pieces, start, stop, mark, threads, shuffle)
-            chunks = chain_ahead([windows], lambda _: 1, threads=1, limit=1)
+            chunks = _in_windows(pieces, start, stop, mark, threads, shuffle)
+            if self.hosted <= THREADED_READERS:
+                chunks = chain_ahead([chunks], lambda _: 1, threads=1, limit=1)
         with closing(chunks):
             for table, row, found in chunks:
                 first = max(start - row, 0)

@@ -115,7 +115,9 @@ class RowGroups(Piece):
         # A large row group is read a few pages at a time, a small remote one in one request.
         at_once = shard.file.remote and self.nbytes <= PREFETCHED_BYTES
         buffer = 0 if at_once else TABLE_BYTES if shard.file.remote else 1 << 20
-        rows = min(max(self.rows * TABLE_BYTES // max(self.nbytes, 1), 1), 65_536)
+        # A reader that stands in a large row group holds its pages, and so gets smaller tables.
+        size = TABLE_BYTES // 4 if self.nbytes > TABLE_BYTES * len(self._groups) else TABLE_BYTES
+        rows = min(max(self.rows * size // max(self.nbytes, 1), 1), 65_536)
         footer = (
             shard.footer
             or _parsed_footer(shard.file, shard.fingerprint, shard.footer_bytes, b"", noted=True).metadata
