@@ -21,6 +21,7 @@ from trainhooks.streams import Piece, Source, SourcePlugin, StreamOptions, mix
 
 NAMES, WEIGHTS, BATCH, LENGTH, EOS = ("web", "code"), [0.7, 0.3], 8, 2048, 50256
 FILES, ROW_GROUP = 64, 256
+WARM_UP = 100  # batches; the time to the first is measured apart
 
 
 def gpt2():
@@ -114,8 +115,10 @@ def speed(folder, column, steps):
 
     def timed(batches):
         def measure():
+            upcoming = iter(batches())
+            assert len(list(islice(upcoming, WARM_UP))) == WARM_UP
             start = time.perf_counter()
-            shapes = [batch["input_ids"].shape for batch in islice(batches(), steps)]
+            shapes = [batch["input_ids"].shape for batch in islice(upcoming, steps)]
             assert shapes == [(BATCH, LENGTH)] * steps
             return steps * BATCH * LENGTH / (time.perf_counter() - start) / 1e6
 
@@ -248,7 +251,7 @@ def at_64_virtual_ranks():
 
 def main():
     with corpus() as folder:
-        rates = speed(folder, "text", steps=500)
+        rates = speed(folder, "text", steps=400)
         for peer, least in (("the tokenizer alone", 0.85), ("datasets", 1), ("Grain", 1)):
             target(f"against {peer}", rates["trainhooks"] / rates[peer], at_least=least)
         rates = speed(folder, "ids", steps=2000)
