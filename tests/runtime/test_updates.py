@@ -2,11 +2,10 @@ import copy
 
 import pytest
 
-from tests.support.optional_torch import needs_torch, torch
 from trainhooks import ConfigError, Hooks, gradient_norm, hookimpl
 from trainhooks.testing import Recorder
 
-pytestmark = needs_torch
+torch = pytest.importorskip("torch")
 
 
 class Skip:
