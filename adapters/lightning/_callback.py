@@ -26,7 +26,7 @@ class Listening:
         return self.settings.hooks
 
     @property
-    def loop(self) -> Loop | None:
+    def _loop(self) -> Loop | None:
         """The run in progress."""
         return self._run.listening() if self._run else None
 
@@ -78,12 +78,12 @@ class Listening:
         self.on_train_start(trainer, module)
 
     def teardown(self, trainer: Any, module: Any, stage: str) -> None:
-        self.finish(None)
+        self._finish(None)
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
-        self.finish(exception)
+        self._finish(exception)
 
-    def finish(self, error: BaseException | None) -> None:
+    def _finish(self, error: BaseException | None) -> None:
         run, self._run = self._run, None
         if run:
             run.finish(error)

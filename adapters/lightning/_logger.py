@@ -132,7 +132,7 @@ class HooksLogger(*(package.loggers.Logger for package in _INSTALLED)):  # type:
         if (
             isinstance(params, Mapping)
             and not self._is_after_a_run
-            and not (self._listener and self._listener.loop)
+            and not (self._listener and self._listener._loop)
         ):
             self._mailbox.params.update(params)
         else:
@@ -189,7 +189,7 @@ class HooksLogger(*(package.loggers.Logger for package in _INSTALLED)):  # type:
         if (trainer := self._trainer and self._trainer()) and trainer.sanity_checking:
             return
         self._mailbox.calls.append((method, arguments))
-        if loop := self._listener and self._listener.loop:
+        if loop := self._listener and self._listener._loop:
             self._mailbox.empty_into(loop)
         elif self._is_after_a_run:
             self._deliver_alone()

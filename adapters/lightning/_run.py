@@ -239,7 +239,7 @@ class TrainerRun:
             return original()
         except BaseException as error:
             if not internals.is_tuner_exit(error):
-                self.callback.finish(error)
+                self.callback._finish(error)
             raise
 
     def start_epoch(self, original: Callable[[], None]) -> None:

@@ -96,7 +96,7 @@ class Charts:
             self._is_new,
         )
 
-    def earlier_events(self) -> Iterator[tuple[str, tuple[Any, ...]]]:
+    def _earlier_events(self) -> Iterator[tuple[str, tuple[Any, ...]]]:
         """What the helper delivers after `on_run_start`, ahead of the run's own events."""
         past = self._read_past()
         if self._starts_over("keep"):

@@ -128,7 +128,7 @@ class Worker:
             charts.follow(self._reader.path, is_new=not self._delivery.lines)
         self._send("on_run_start", run)
         self._supervisor.tell("working")
-        for hook, arguments in charts.earlier_events() if charts else ():
+        for hook, arguments in charts._earlier_events() if charts else ():
             self._send(hook, *arguments)
             self._unflushed += len(arguments[1]) if hook in ("on_metrics", "on_params") else 0
             self._flush_if_due()

@@ -175,6 +175,7 @@ hooks = Hooks([Relay(Sink, {"path": "sink"}, directory="out", deadline=float(sys
 with hooks.loop() as loop:
     if (worker := os.fork()) == 0:  # like a data worker, it holds the helper's pipe open
         time.sleep(120)
+        os._exit(0)
     print(worker, flush=True)
     for iteration in loop.iterations(itertools.count(1)):
         loop.log_metrics({"loss": 1 / iteration})
