@@ -1,4 +1,4 @@
-"""Every built-in plugin on: a million iterations in one run, then a hundred runs in one process."""
+"""Eleven built-in plugins on: a million iterations in one run, then a hundred runs in one process."""
 
 import contextlib
 import logging
