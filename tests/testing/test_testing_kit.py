@@ -4,6 +4,7 @@ import threading
 
 import pytest
 
+from tests.support.optional_torch import needs_torch
 from trainhooks import Hooks, hookimpl
 from trainhooks.plugins.time_limit import TimeLimit
 from trainhooks.testing import Event, Recorder, check_adapter, check_plugin
@@ -12,6 +13,8 @@ from trainhooks.testing import Event, Recorder, check_adapter, check_plugin
 @pytest.mark.parametrize("name", ["gc", "log", "early-stop", "nan-guard", "monitor", "huggingface"])
 @pytest.mark.slow
 def test_built_in_plugins_pass(name):
+    if name == "huggingface":
+        pytest.importorskip("datasets")
     check_plugin(lambda: Hooks([name]).plugin(name))
 
 
@@ -186,6 +189,7 @@ def test_an_adapter_that_reports_live_events_is_held_to_them(flaw, words):
         check_adapter(acting_adapter(flaw))
 
 
+@needs_torch
 def test_a_plugin_that_acts_is_given_a_model_and_must_work_on_every_rank():
     class Clip:
         @hookimpl
