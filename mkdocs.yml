@@ -59,4 +59,5 @@ nav:
       - api.md
       - performance.md
       - stability.md
+      - formats.md
       - architecture.md

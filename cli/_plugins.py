@@ -14,9 +14,9 @@ import click
 from trainhooks import ConfigError, redact
 from trainhooks._journal.format import encode_param
 from trainhooks._loading.discovery import Installed, MissingExtra, load
-from trainhooks._loading.options import options_of
 from trainhooks._loading.registry import HOOK_ARGUMENTS, hooks_of, register
 from trainhooks._values.errors import describe
+from trainhooks._values.options import options_of
 from trainhooks._values.params import flatten_params
 
 from ._terminal import echo_table, printable

@@ -5,11 +5,10 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import json
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +18,10 @@ from trainhooks import ConfigError, JournalError, Relay, redact
 from trainhooks._journal.lineage import Lineage
 from trainhooks._journal.replay import feed
 from trainhooks._journal.scan import NO_LIMIT, Scan
-from trainhooks._loading.options import check_options, data_types_of
 from trainhooks._loading.references import find_factory
 from trainhooks._relay.delivery import Delivery
 from trainhooks._values.errors import describe
+from trainhooks._values.options import check_options, option_from_text
 
 from ._terminal import journals_argument, printable, warn
 
@@ -133,22 +132,11 @@ def _sort(settings: tuple[str, ...], names: tuple[str, ...]) -> dict[str, dict[s
 
 def _build(name: str, texts: dict[str, str], resume: bool) -> Any:
     factory = find_factory(name)
-    options = {key: _read_value(factory, key, text) for key, text in texts.items()}
+    options = {key: option_from_text(factory, key, text) for key, text in texts.items()}
     check_options(f"plugin {name!r}", factory, options)
     if resume and not (isinstance(factory, type) and issubclass(factory, Relay)):
         return Relay(name, options)
     return factory(**options)
-
-
-def _read_value(factory: Callable[..., object], key: str, text: str) -> object:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        return text
-    # `name=2024` is text, if the option takes text and no number.
-    kinds = data_types_of(factory, key) or {type(value)}
-    fits = value is None or type(value) in kinds or (type(value) is int and float in kinds)
-    return text if str in kinds and not fits else value
 
 
 class _Bars(contextlib.ExitStack):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from .._values.errors import ConfigError, describe, suggest
-from .options import check_options
+from .._values.options import check_options
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint

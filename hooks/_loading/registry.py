@@ -11,7 +11,7 @@ import pluggy
 
 from .. import specs
 from .._values.errors import ConfigError, suggest
-from .options import parameters_of
+from .._values.options import parameters_of
 
 HOOK_ARGUMENTS = {
     name: tuple(parameters_of(spec))

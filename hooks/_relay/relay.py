@@ -14,11 +14,11 @@ from typing import Any
 from .._journal.file import lost_at_the_end
 from .._journal.writer import JournalWriter
 from .._loading.discovery import Installed
-from .._loading.options import check_options
 from .._loading.references import find_factory, reference_to
 from .._runtime.run import Run
 from .._values.errors import ConfigError, JournalError, StateError
 from .._values.logging import get_logger
+from .._values.options import check_options
 from ..specs import Status, hookimpl
 from .delivery import Delivery, resume_command, secret_options
 from .supervisor import Supervisor

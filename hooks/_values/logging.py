@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
 from .secrets import redact
 
 if TYPE_CHECKING:
     from structlog.stdlib import BoundLogger
+
+_MOST_WARNINGS = 100
 
 
 def get_logger(name: str) -> BoundLogger:
@@ -31,23 +34,39 @@ class _LazyLogger:
         return getattr(_wrap(self._name), method)
 
 
-@functools.cache
-def _import_structlog() -> Any:
+class WarnOnce:
+    """Call it as you would `log.warning`. It says each message, with its fields, only once."""
+
+    def __init__(self, log: BoundLogger) -> None:
+        self._log = log
+        self._said: set[str] = set()
+
+    def __call__(self, message: str, **fields: object) -> None:
+        line = f"{message}{fields}"
+        if line not in self._said and len(self._said) < _MOST_WARNINGS:
+            self._said.add(line)
+            self._log.warning(message, **fields)
+
+
+@contextlib.contextmanager
+def keeping_random() -> Iterator[None]:
+    """Puts Python's `random` back afterwards, so that a library's draws do not change a seeded run."""
     import random
 
-    # structlog imports rich if it is there, and rich draws from `random`, which would change a seeded run.
     state = random.getstate()
-    import structlog
-
-    random.setstate(state)
-    return structlog
+    try:
+        yield
+    finally:
+        random.setstate(state)
 
 
 @functools.cache
 def _wrap(name: str) -> BoundLogger:
     import logging
 
-    structlog = _import_structlog()
+    with keeping_random():  # structlog imports rich if it is there, and rich draws from it
+        import structlog
+
     processors: list[Any] = [
         structlog.stdlib.filter_by_level,
         structlog.contextvars.merge_contextvars,
