@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
@@ -9,6 +10,7 @@ from typing import Any, NoReturn, TypeVar
 from .logging import get_logger
 
 MAX_DEPTH = 32
+MAX_VECTOR = 128
 _MAX_WARNINGS = 100
 
 log = get_logger("trainhooks")
@@ -31,9 +33,14 @@ class ReadOnly(dict[str, V]):
 
 
 class MetricConverter:
-    """Converts metrics, and warns once for each name that it has to skip."""
+    """Converts metrics, and warns once for each name that it has to skip.
 
-    def __init__(self) -> None:
+    With `vectors`, a short vector becomes `name/0`, `name/1` and so on. That is wrong for all that a
+    training step returns, where a vector holds a label or a prediction for each row.
+    """
+
+    def __init__(self, *, vectors: bool = False) -> None:
+        self._vectors = vectors
         self._warned: set[str] = set()
 
     def __call__(self, metrics: Mapping[Any, Any]) -> ReadOnly[float]:
@@ -88,7 +95,9 @@ class MetricConverter:
         parents = (*parents, id(metrics))
         for key, value in metrics.items():
             name = f"{prefix}{key}"
-            if not isinstance(value, Mapping):
+            if self._vectors and (elements := _elements(value)):
+                yield from ((f"{name}/{index}", element) for index, element in enumerate(elements))
+            elif not isinstance(value, Mapping):
                 yield name, value
             elif id(value) in parents or len(parents) >= MAX_DEPTH:
                 self._skip(name, f"it contains itself or is nested deeper than {MAX_DEPTH} levels")
@@ -99,6 +108,18 @@ class MetricConverter:
         if name not in self._warned and len(self._warned) < _MAX_WARNINGS:
             self._warned.add(name)
             log.warning("metric skipped", metric=name, reason=reason)
+
+
+def _elements(value: Any) -> list[Any]:
+    """The numbers of a short vector, still on their device. Empty for anything else."""
+    if isinstance(value, list | tuple):
+        is_short = 1 < len(value) <= MAX_VECTOR
+        return list(value) if is_short and all(hasattr(item, "__float__") for item in value) else []
+    shape = getattr(value, "shape", None)
+    if not (isinstance(shape, tuple) and shape and 1 < max(shape) == math.prod(shape) <= MAX_VECTOR):
+        return []
+    is_local = hasattr(value, "flatten") and not hasattr(value, "placements")
+    return list(value.flatten()) if is_local and not getattr(value, "is_sparse", False) else []
 
 
 def _as_float(value: Any) -> float | None:

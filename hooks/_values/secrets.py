@@ -4,45 +4,52 @@ import os
 import re
 
 MASK = "***"
+# A shorter value would mask ordinary words and numbers.
+_SHORTEST_SECRET = 8
 
 _SERVICES = (
     "anthropic|aws|azure|clearml|comet|databricks|discord|gcp|github|gitlab|hf|hub|huggingface|kaggle|mlflow"
     "|neptune|openai|slack|telegram|wandb"
 )
-# Only whole trailing words count, so `tokenizer`, `max_tokens` and `eos_token` are not secrets.
-_SECRET_NAME = (
-    r"(?:^|_)(?:apikey|password|passwd|passphrase|secret|credential|authorization"
-    rf"|(?:{_SERVICES}|api|secret|access|private|auth)_(?:key|token)"
-    r"|(?:bearer|refresh|session|tracking|bot)_token)s?$|^token$"
+_WORD_START = r"(?:(?<![a-z0-9])|(?-i:(?<=[a-z])(?=[A-Z])))"
+# How a secret's name ends. Only whole words count, so `tokenizer`, `max_tokens` and `eos_token` are none.
+_NAME = (
+    rf"(?:{_WORD_START}(?:password|passwd|passphrase|secret|credential|authorization|apprise[-_]?url"
+    rf"|(?:{_SERVICES}|api|secret|access|private|auth)[-_]?(?:key|token)"
+    r"|(?:bearer|refresh|session|tracking|bot)[-_]?token)s?|(?<!\w)(?<!\w-)token)"
 )
-_ASSIGNMENT = r"""(?<![\w-])([\w-]{5,64})(=['"]?|['"]: ?['"])([^\s'",;&)]{6,})"""
-_URL_PASSWORD = r"(://[^/\s:@]{0,256}:)[^/\s]{1,1024}@"
-_URL_TOKEN = r"(https?://)[^/\s:@]{8,256}@"
-_URL_SIGNATURE = r"(?i)([?&][\w-]{0,32}(?:token|signature|credential|api_?key|password|sig)=)[^&\s'\"]+"
-_HUB_TOKEN = r"\bhf_[A-Za-z0-9]{30,}"
-# A shorter value would mask ordinary words and numbers.
-_SHORTEST_SECRET = 8
+_QUOTED = r"""(?<=")[^"\n]{1,1024}(?=")|(?<=')[^'\n]{1,1024}(?=')"""
+# Each is what comes before a secret, and the secret.
+_PLACES = (
+    (r"://[^/\s:@]{0,256}:", r"[^/\s]{1,1024}(?=@)"),  # a URL's password
+    (r"https?://", r"[^/\s:@]{8,256}(?=@)"),  # a token in place of a URL's user
+    (r"[?&][\w-]{0,32}(?:token|signature|credential|api_?key|password|sig)=", r"[^&\s'\"]+"),
+    (r"\b(?:slack|discord|tgram|gotifys?|ntfys?|pover|pbul|mmosts?|workflows?)://", r"[^\s'\"]+"),
+    (r"hooks\.slack\.com/services/|discord(?:app)?\.com/api/webhooks/", r"[^\s'\"]+"),
+    (r"""authorization['"]?[:=] ?['"]?(?:(?:bearer|basic|token) )?""", r"[^\s'\",;]{6,}"),
+    (r"\bbearer ", r"[\w.~+/=-]{16,}"),
+    (rf"(?<![\w-])x-[\w-]{{0,32}}?{_NAME}: ?", r"[^\s'\",;]+"),  # a header such as X-Api-Key
+    # An option of a command, also in a printed list of its words.
+    (rf"""(?<![\w-])--[\w.-]{{0,64}}?{_NAME}(?:=|(?: +|['"], ?)(?!['"]?-))['"]?""", rf"{_QUOTED}|[^\s'\"]+"),
+    (r"\bcurl [^\n]{0,256}?(?<= )(?:-u|--user) ['\"]?[^\s:]{0,256}:", r"[^\s'\"]+"),
+    (rf"""{_NAME}(?:=['"]?|['"]: ?['"])""", rf"{_QUOTED}|[^\s'\",;&)]{{6,}}"),
+    (r"\b", r"hf_[a-z0-9]{30,}"),
+)
 
 
 def is_secret_name(name: str) -> bool:
-    last = re.split(r"[/.]", name)[-1]
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[-\s]", "_", last).lower()
-    return re.search(_SECRET_NAME, words) is not None
+    """Whether a param, an option or a variable of this name holds a secret, as `api_key` does."""
+    return re.search(rf"(?i){_NAME}$", name.replace(" ", "_")) is not None
 
 
 def redact(text: str) -> str:
-    """`text` with credentials masked: in URLs, after a name like `password=`, or from the environment."""
+    """`text` with credentials masked: those in URLs, commands, headers and the environment."""
     if len(text) < _SHORTEST_SECRET:
         return text
     for name, value in os.environ.items():
-        if len(value) >= _SHORTEST_SECRET and value in text and is_secret_name(name):
-            text = text.replace(value, MASK)
-    text = re.sub(_URL_PASSWORD, rf"\1{MASK}@", text)
-    text = re.sub(_URL_TOKEN, rf"\1{MASK}@", text)
-    text = re.sub(_ASSIGNMENT, _mask_assignment, text)
-    text = re.sub(_URL_SIGNATURE, rf"\1{MASK}", text)
-    return re.sub(_HUB_TOKEN, MASK, text)
-
-
-def _mask_assignment(found: re.Match[str]) -> str:
-    return f"{found[1]}{found[2]}{MASK}" if is_secret_name(found[1]) else found[0]
+        for secret in re.split(r"[\s,]+", value) if name == "APPRISE_URLS" else [value]:
+            if len(secret) >= _SHORTEST_SECRET and secret in text and is_secret_name(name):
+                text = text.replace(secret, MASK)
+    for before, secret in _PLACES:
+        text = re.sub(rf"(?i)({before})(?:{secret})", rf"\1{MASK}", text)
+    return text

@@ -5,50 +5,80 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterable, Mapping
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from .metrics import MAX_DEPTH
 
 MAX_CELLS = 1_000_000
+_CHARACTERS_PER_CELL = 100
+_KINDS = 'a table is records like [{"a": 1}], columns like {"a": [1]}, or a DataFrame'
 
 
 def write_table(table: Any, path: Path) -> None:
-    columns, rows = _split(table)
-    most = MAX_CELLS // max(len(columns), 1)
-    data = [[_cell(value) for value in row] for row in islice(rows, most + 1)]
-    if len(data) > most:
-        raise ValueError(f"a table holds at most {MAX_CELLS:,} cells: save a larger one, and use log_file")
-    path.write_text(json.dumps({"columns": list(map(str, columns)), "data": data}), "utf-8")
+    columns, rows = _split(table, _Cells())
+    path.write_text(json.dumps({"columns": list(map(str, columns)), "data": rows}), "utf-8")
 
 
-def _split(table: Any) -> tuple[list[Any], Iterable[Iterable[Any]]]:
+def _split(table: Any, cells: _Cells) -> tuple[list[Any], list[Any]]:
+    """The names of the columns, and the rows as plain data."""
     if hasattr(table, "itertuples"):  # a DataFrame
-        return list(table.columns), table.itertuples(index=False, name=None)
+        _check_count(math.prod(table.shape))
+        return list(table.columns), [cells.plain(row) for row in table.itertuples(index=False, name=None)]
     if isinstance(table, Mapping):
-        values = [one.tolist() if hasattr(one, "tolist") else one for one in table.values()]
-        if all(isinstance(one, Iterable) and not isinstance(one, str) for one in values):
-            values = [list(islice(one, MAX_CELLS + 1)) for one in values]
-            if len(lengths := set(map(len, values))) > 1:
-                raise ValueError(f"a table's columns must have one length, not {sorted(lengths)}")
-            return list(table), zip(*values, strict=True)
-    elif isinstance(table, Iterable):
-        records = list(islice(table, MAX_CELLS + 1))
-        if all(isinstance(record, Mapping) for record in records):
-            columns = list(dict.fromkeys(name for record in records for name in record))
-            return columns, ([record.get(name) for name in columns] for record in records)
-    raise TypeError('a table is records like [{"a": 1}], columns like {"a": [1]}, or a DataFrame')
+        values = [cells.column(one) for one in table.values()]
+        lengths = set(map(len, values))
+        if len(lengths) > 1:
+            raise ValueError(f"a table's columns must have one length, not {sorted(lengths)}")
+        return list(table), list(zip(*values, strict=True))
+    if not isinstance(table, Iterable):
+        raise TypeError(_KINDS)
+    records = [cells.plain(record) for record in table]
+    if not all(isinstance(record, dict) for record in records):
+        raise TypeError(_KINDS)
+    columns = list(dict.fromkeys(name for record in records for name in record))
+    _check_count(len(columns) * len(records))
+    return columns, [[record.get(name) for name in columns] for record in records]
 
 
-def _cell(value: Any, depth: int = 0) -> Any:
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, float):
-        return value if math.isfinite(value) else json.dumps(value)
-    if value is None or isinstance(value, str | int):
-        return value
-    if depth >= MAX_DEPTH:
-        raise ValueError(f"a table's cell contains itself, or is nested deeper than {MAX_DEPTH} levels")
-    if isinstance(value, Mapping):
-        return {str(name): _cell(item, depth + 1) for name, item in value.items()}
-    return [_cell(item, depth + 1) for item in value] if isinstance(value, list | tuple) else str(value)
+class _Cells:
+    """Counts as it converts, so that a table over the limit is refused before it fills memory."""
+
+    def __init__(self) -> None:
+        self._count = 0
+
+    def column(self, values: Any) -> list[Any]:
+        if not isinstance(values, Iterable) or isinstance(values, str):
+            raise TypeError(_KINDS)
+        return list(self.plain(values) if hasattr(values, "tolist") else map(self.plain, values))
+
+    def plain(self, value: Any, depth: int = 0) -> Any:
+        if hasattr(value, "tolist"):
+            _check_count(self._count + math.prod(getattr(value, "shape", ())))
+            value = value.tolist()
+        if depth >= MAX_DEPTH:
+            raise ValueError(f"a table's cell contains itself, or is nested deeper than {MAX_DEPTH} levels")
+        if isinstance(value, Mapping):
+            self._add(not value)
+            return {str(name): self.plain(item, depth + 1) for name, item in value.items()}
+        if isinstance(value, list | tuple):
+            self._add(not value)
+            return [self.plain(item, depth + 1) for item in value]
+        if value is None or isinstance(value, int | float):
+            self._add(1)
+            return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+        text = str(value)
+        self._add(1 + len(text) // _CHARACTERS_PER_CELL)
+        return text
+
+    def _add(self, count: int) -> None:
+        self._count += count
+        _check_count(self._count)
+
+
+def _check_count(count: int) -> None:
+    if count > MAX_CELLS:
+        raise ValueError(
+            f"a table holds at most {MAX_CELLS:,} cells, where each item of a list and each "
+            f"{_CHARACTERS_PER_CELL} characters count as one: save a larger one, and use log_file"
+        )

@@ -1,5 +1,6 @@
+import itertools
 import json
-import threading
+import os
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,6 @@ from PIL import Image
 
 from tests.support.optional_torch import torch
 from trainhooks import Hooks, hookimpl
-from trainhooks._runtime import artifacts
 from trainhooks.testing import Recorder
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder")
@@ -41,6 +41,42 @@ PIXELS = np.arange(30, dtype=np.uint8).reshape(2, 5, 3) * 8
 )
 def test_an_image_keeps_its_pixels(image, expected):
     assert np.asarray(Image.open(logged("image", image))).tolist() == np.asarray(expected).tolist()
+
+
+def pixels_of(image):
+    return np.asarray(Image.open(logged("image", image)))
+
+
+BATCH = np.random.default_rng(0).integers(256, size=(5, 6, 7, 3), dtype=np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("batch", "expected"),
+    [
+        (BATCH, BATCH),
+        (BATCH.transpose(0, 3, 1, 2) / 255, BATCH),
+        ([Image.fromarray(image) for image in BATCH], BATCH),
+        (BATCH[..., 0], BATCH[..., 0]),
+        *([(torch.tensor(BATCH).permute(0, 3, 1, 2)[:, :1], BATCH[..., 0])] if torch else []),
+    ],
+)
+def test_a_batch_becomes_a_grid(batch, expected):
+    grid = pixels_of(batch)
+    assert grid.shape[:2] == (6 + 2 + 6, 7 + 2 + 7 + 2 + 7)
+    for index, image in enumerate(expected):
+        assert (grid[index // 3 * 8 :, index % 3 * 9 :][:6, :7] == image).all()
+
+
+@pytest.mark.parametrize("convert", [np.asarray, np.uint8, lambda mask: Image.fromarray(np.uint8(mask))])
+def test_each_class_of_a_mask_has_a_colour_of_its_own_in_every_image(convert):
+    (colours,) = pixels_of(convert([[0, 1, 2, 3, 4, 5, 255]])).astype(int)
+    assert min(abs(one - other).max() for one, other in itertools.combinations(colours, 2)) > 60
+    assert (pixels_of(convert([[3, 0]]))[0] == colours[[3, 0]]).all()
+
+
+def test_three_masks_are_a_batch_and_a_mask_of_0_and_255_stays_as_it_is():
+    assert pixels_of(np.ones((3, 5, 5), np.int64)).shape == (12, 12, 3)
+    assert pixels_of(np.uint8([[0, 255]])).tolist() == [[0, 255]]
 
 
 @pytest.mark.slow
@@ -83,7 +119,16 @@ def test_a_name_never_escapes_its_folder(name, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "value", "words"),
     [
-        ("image", (torch or np).zeros((8, 3, 5, 5)), "one by one"),
+        ("image", (torch or np).zeros((8, 7, 5, 5)), "choose the channels"),
+        ("image", [np.zeros((5, 5)), np.zeros((6, 6))], "one shape"),
+        ("image", np.broadcast_to(np.uint8(0), (12_000, 12_000)), "over the limit"),
+        ("image", np.broadcast_to(np.uint8(0), (200, 1, 1_000, 1_000)), "over the limit"),
+        ("image", Image.new("1", (11_000, 10_000)), "over the limit"),
+        ("table", dict.fromkeys("ab", np.broadcast_to(0.0, 10**10)), "1,000,000 cells"),
+        ("table", [{"embedding": np.broadcast_to(0.0, 10**10)}], "1,000,000 cells"),
+        ("table", itertools.repeat({"text": "x" * 10**6}), "1,000,000 cells"),
+        ("table", [{number: 1} for number in range(1_001)], "1,000,000 cells"),
+        ("file", ".", "a folder"),
         ("image", [1], "an image is a tensor"),
         ("image", np.broadcast_to(0, (10**5, 10**5)), "over the limit"),
         ("table", {"a": [1], "b": [1, 2]}, "one length"),
@@ -104,17 +149,26 @@ def test_nothing_is_encoded_when_nobody_listens(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_large_file_is_copied_on_another_thread_and_may_be_deleted_meanwhile(monkeypatch):
-    deleted, copy, recorder = threading.Event(), artifacts._copy, Recorder()
-    monkeypatch.setattr(artifacts, "INLINE_BYTES", 2)
-    monkeypatch.setattr(artifacts, "_copy", lambda *arguments: deleted.wait(60) and copy(*arguments))
-    Path("model.pt").write_bytes(b"weights")
+def test_a_large_file_belongs_to_its_iteration_and_may_be_written_again_at_once():
+    recorder = Recorder()
+    Path("model.pt").write_bytes(b"1" * (8 << 20))
     with Hooks([recorder]).loop() as loop:
-        loop.log_file("model", "model.pt")
-        Path("model.pt").unlink()
-        deleted.set()
-    path = Path(recorder.events[1].details["path"])
-    assert (path.name, path.read_bytes()) == ("model.pt", b"weights")
+        for number in loop.iterations(range(1, 100)):
+            if number == 3:
+                loop.log_text("note", "text")
+                loop.log_file("model", "model.pt")
+                Path("model.pt").write_bytes(b"2")
+    note, model = [event for event in recorder.events if event.name == "artifact"]
+    path = Path(model.details["path"])
+    assert (model.iteration, path.name) == (note.iteration, "model.pt")
+    assert path.read_bytes() == b"1" * (8 << 20)
+
+
+def test_a_pipe_is_refused_without_waiting_for_a_writer():
+    os.mkfifo("pipe")
+    for kind in ("file", "image"):
+        with pytest.raises(ValueError, match="a pipe"):
+            logged(kind, "pipe")
 
 
 def test_an_artifact_belongs_to_the_stage_in_progress():

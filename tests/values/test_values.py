@@ -14,6 +14,7 @@ import pytest
 
 from tests.support.optional_torch import needs_torch, torch
 from trainhooks import ConfigError, Hooks, get_logger, hookimpl, redact
+from trainhooks._values.metrics import MetricConverter
 from trainhooks.testing import Recorder
 
 
@@ -63,6 +64,8 @@ def test_any_one_number_becomes_a_float(value):
         1j,
         10**400,
         np.eye(2),
+        np.zeros(129),
+        ["a", "b"],
         *([torch.eye(2), torch.zeros(0), torch.tensor(1j)] if torch else []),
     ],
     ids=lambda value: repr(value)[:20],
@@ -70,6 +73,14 @@ def test_any_one_number_becomes_a_float(value):
 def test_anything_else_is_skipped_with_one_warning_that_names_it(value, caplog):
     assert delivered({"odd": value, "fine": 1}, {"odd": value}) == [{"fine": 1.0}]
     assert caplog.text.count("metric skipped metric=odd") == 1
+
+
+@pytest.mark.parametrize(
+    "make", [list, tuple, np.array, lambda values: np.array([values]), *([torch.tensor] if torch else [])]
+)
+def test_a_short_vector_becomes_a_metric_for_each_place(make):
+    converted = MetricConverter(vectors=True)({"dice": make([0.5, 0.25]), "x": 1})
+    assert converted == {"dice/0": 0.5, "dice/1": 0.25, "x": 1.0}
 
 
 def test_nested_metrics_are_joined_and_the_callers_are_unchanged(caplog):
@@ -183,13 +194,53 @@ def test_params_past_the_limits():
     loop = {"a": 1}
     loop["self"] = loop
     assert "contains itself" in params_of(loop)["self"]
-    bomb = [0] * 10
-    for _ in range(20):
-        bomb = [bomb] * 10
-    with pytest.raises(ConfigError, match="more than 100,000 values"):
-        Hooks(params={"bomb": bomb})
+    with pytest.raises(ConfigError, match="more than 100,000 names"):
+        Hooks(params=dict.fromkeys(range(100_001)))
     with pytest.raises(ConfigError, match="two params are named 'a/b'"):
         Hooks(params={"a/b": 1, "a": {"b": 2}})
+
+
+def nested(wrap):
+    value = 0
+    for _ in range(20):
+        value = wrap(value)
+    return value
+
+
+class Unprintable:
+    def __str__(self):
+        raise RuntimeError
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nested(lambda value: [value] * 10),
+        lambda: nested(lambda value: dict.fromkeys("abcdefghij", value)),
+        lambda: dict.fromkeys(range(200_000), 1),
+        lambda: [list(range(1_000))] * 1_000,
+        lambda: "x" * 10**7,
+        Unprintable,
+    ],
+)
+def test_a_huge_or_unreadable_param_costs_only_itself(make):
+    found = params_of({"config": {"lr": 0.1, "odd": make(), "model": {"layers": [1, 2]}}})
+    assert (found["config/lr"], found["config/model/layers"]) == (0.1, [1, 2])
+    assert any(name.startswith("config/odd") for name in found)
+    assert len(found) <= 100_000
+    assert len(str(found)) < 10**7
+
+
+def test_a_value_that_a_hydra_config_leaves_unset_costs_only_itself():
+    omegaconf = pytest.importorskip("omegaconf")
+    config = {"lr": 0.1, "team": "???", "out": "${nowhere}", "sizes": [1, "???"], "same": "${lr}"}
+    assert params_of(omegaconf.OmegaConf.create(config)) == {
+        "lr": 0.1,
+        "team": "<not readable: MissingMandatoryValue>",
+        "out": "<not readable: InterpolationKeyError>",
+        "sizes": [1, "<not readable: MissingMandatoryValue>"],
+        "same": 0.1,
+    }
 
 
 def test_secrets_in_params_are_masked_and_lookalikes_are_not():
@@ -240,6 +291,8 @@ class Client:
         {"client": Client()},
         {"argv": ["--password=SEKRET12345"], "json": '{"secret": "SEKRET12345"}'},
         {"repo": "https://SEKRET12345@example.invalid/a.git"},
+        {"words": ["train.py", "--token", "SEKRET12345"]},
+        {"env": {"APPRISE_URLS": "other://SEKRET12345"}},
     ],
     ids=lambda params: next(iter(params)),
 )
@@ -247,3 +300,38 @@ def test_a_secret_is_masked_wherever_it_hides(params):
     found = str(params_of(params))
     assert "***" in found
     assert "SEKRET" not in found
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "train.py --token=% --lr 0.1",
+        "train.py --verbose --token % --lr 0.1",
+        "train.py --wandb-api-key '%' --db.password=\"%\"",
+        "train.py --env=HF_TOKEN=% +logger.apiKey=%",
+        "Command '['train.py', '--hf_token', '%']' failed",
+        "curl -H 'Authorization: Bearer %' -H 'X-Api-Key: %' -u me:% host",
+        "{'Authorization': '%'}",
+        "authorization: Basic %",
+        "urls: slack://% https://hooks.slack.com/services/%",
+    ],
+)
+def test_a_secret_in_a_command_or_a_header_is_masked_and_the_rest_stays(text):
+    assert redact(text.replace("%", "SEKRET12345")) == text.replace("%", "***")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "--max-tokens 100 --eos-token </s> --tokenizer=bert-base pad_token='<|pad|>'",
+        "--use_auth_token --lr 0.1",
+        "Unexpected token: something",
+    ],
+)
+def test_what_only_looks_like_a_secret_stays(text):
+    assert redact(text) == text
+
+
+def test_each_notification_url_of_the_environment_is_masked(monkeypatch):
+    monkeypatch.setenv("APPRISE_URLS", "one://127.0.0.1/SEKRET, two://SEKRET")
+    assert redact("cannot reach two://SEKRET") == "cannot reach ***"
