@@ -7,11 +7,12 @@ import sys
 import pytest
 from hypothesis import settings
 
-from tests.support import loopback
+from tests.support import loopback, processes
 from tests.support.comet_standin import CometStandIn
 from tests.support.wandb_standin import WandBStandIn
 
 REFUSED = loopback.confine()
+processes.note_environment()
 SLOW_FRAMEWORKS = {"monai", "pytorch_lightning", "transformers"}
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)

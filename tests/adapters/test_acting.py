@@ -1,18 +1,15 @@
 """Plugins that act on training do, under every framework, what a loop written by hand does."""
 
 import dataclasses
-import json
 import signal
-import sys
 import time
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from tests.support.acting import DECAY, TRAIN, Job, Net, Signal, by_hand, with_plugins
-from tests.support.processes import run_python
+from tests.support.processes import call_forked, call_on_ranks
 from trainhooks import ConfigError, Hooks, OtherRankError, hookimpl
 from trainhooks.plugins.autosave import Autosave
 from trainhooks.plugins.ema import EMA
@@ -128,8 +125,9 @@ def test_one_signal_may_ask_for_a_checkpoint_and_a_stop(framework, tmp_path):
 
 @pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_bits(tmp_path):
-    run_python(__file__, "killed", tmp_path, status=-signal.SIGKILL)
     job = Job(tmp_path, accumulate=3, spike_in=8)
+    doomed = [Signal("SIGUSR1", 11), Autosave(signals="SIGUSR1"), Signal("SIGKILL", 17)]
+    call_forked(with_plugins, job, "loop", *doomed, status=-signal.SIGKILL)
     rest, _, _ = with_plugins(dataclasses.replace(job, resume=tmp_path / "saved.pt"), "loop")
     whole, _, _ = with_plugins(job, "loop")
     for name in ("weights", "average"):
@@ -151,10 +149,8 @@ def test_the_trainers_best_model_comes_with_its_average(tmp_path):
 
 @pytest.mark.slow
 def test_two_ranks(tmp_path):
-    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    run_python(*launch, __file__, "ranks", tmp_path)
-    for rank in (0, 1):
-        assert json.loads((tmp_path / f"rank-{rank}.json").read_text()) == {
+    for rank, seen in enumerate(call_on_ranks(on_two_ranks, tmp_path)):
+        assert seen == {
             "skipped for one rank": [2],
             "saved at": [5],
             "error": "LookupError" if rank else "OtherRankError",
@@ -179,7 +175,6 @@ class OnRankOne:
 
 
 def on_two_ranks(folder):
-    dist.init_process_group("gloo")
     for framework in ("loop", "ignite", "transformers", "lightning"):
         assert_as_by_hand(Job(folder, **SCENARIOS["uneven accumulation"]), framework)
     found, recorder, net = with_plugins(Job(folder), "loop", OnRankOne(lambda run: run.skip_update()))
@@ -189,13 +184,11 @@ def on_two_ranks(folder):
     with pytest.raises((LookupError, OtherRankError)) as failure:
         with_plugins(Job(folder), "loop", OnRankOne(lambda run: [].pop()))
     sharded_gradients_have_the_norm_of_the_whole(Job(folder))
-    seen = {
+    return {
         "skipped for one rank": found["skipped"],
         "saved at": [at for at, _ in saved_in(recorder)],
         "error": "LookupError" if isinstance(failure.value, LookupError) else failure.typename,
     }
-    (folder / f"rank-{dist.get_rank()}.json").write_text(json.dumps(seen))
-    dist.destroy_process_group()
 
 
 def sharded_gradients_have_the_norm_of_the_whole(job):
@@ -213,11 +206,3 @@ def sharded_gradients_have_the_norm_of_the_whole(job):
     assert (len(recorder.series("loss")), recorder.series("spread")) == (10, [])
     with pytest.raises((ConfigError, OtherRankError), match="sharded"):
         Hooks(["ema"]).loop(model=model, optimizers=[optimizer]).start()
-
-
-if __name__ == "__main__":
-    if sys.argv[1] == "ranks":
-        on_two_ranks(Path(sys.argv[2]))
-    else:
-        doomed = [Signal("SIGUSR1", 11), Autosave(signals="SIGUSR1"), Signal("SIGKILL", 17)]
-        with_plugins(Job(Path(sys.argv[2]), accumulate=3, spike_in=8), "loop", *doomed)

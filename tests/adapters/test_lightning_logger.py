@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import DeviceStatsMonitor, LearningRateMonitor
 from tests.support.frameworks import Job, Lightning, LightningSteps, PytorchLightning
 from tests.support.outline import outline
 from tests.support.plugins import Counter
-from tests.support.processes import run_python
+from tests.support.processes import run_forked
 from tests.support.tracking import recorded
 from tests.support.versions import is_before
 from trainhooks import ConfigError, Hooks, hookimpl
@@ -165,7 +165,7 @@ def test_a_missing_private_part_is_named_with_the_version(tmp_path, monkeypatch)
 
 def test_it_pickles_for_spawned_ranks(tmp_path):
     assert list(pickle.loads(pickle.dumps(HooksLogger(["log"]))).hooks) == ["log"]
-    run_python(__file__, tmp_path)
+    run_forked(__file__, tmp_path)
     (journal,) = tmp_path.glob("journals/*.jsonl")
     recorder = recorded(journal)
     assert (outline(recorder), recorder.series("direct", "val")) == ("( [ 1 2 val ] completed )", [(2, 2)])

@@ -3,11 +3,10 @@
 import functools
 import json
 import os
-import socket
 
 import pytest
 
-from tests.support.processes import run_python
+from tests.support.processes import free_port, run_forked, run_ranks
 
 pytestmark = pytest.mark.slow
 
@@ -44,18 +43,8 @@ def launch(tmp_path_factory):
     @functools.cache
     def launch(launcher):
         folder = tmp_path_factory.mktemp(launcher)
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = str(probe.getsockname()[1])
-        torchrun = [
-            "-m",
-            "torch.distributed.run",
-            "--nproc-per-node=2",
-            "--master-addr=127.0.0.1",
-            "--master-port",
-            port,
-        ]
-        environment = {**os.environ, "MASTER_PORT": port, "OMP_NUM_THREADS": "1"}
-        run_python(*(torchrun if launcher == "torchrun" else []), SCRIPT, launcher, folder, env=environment)
+        run = run_ranks if launcher == "torchrun" else run_forked
+        run(SCRIPT, launcher, folder, env={**os.environ, "MASTER_PORT": free_port(), "OMP_NUM_THREADS": "1"})
         return folder
 
     return launch

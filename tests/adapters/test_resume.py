@@ -1,16 +1,13 @@
 """Checkpoints are made here, and one new process resumes from them all."""
 
-import json
 import re
-import sys
-from pathlib import Path
 
 import pytest
 
 from tests.support.frameworks import DRIVERS, Job
 from tests.support.outline import outline
 from tests.support.plugins import Counter
-from tests.support.processes import run_python
+from tests.support.processes import call_forked
 from trainhooks import Hooks
 from trainhooks.testing import Recorder
 
@@ -53,9 +50,7 @@ def resumed(tmp_path_factory):
         DRIVERS[framework](plugins and Hooks([plugin() for plugin in plugins]), job).train()
         checkpoint = sorted(job.folder.iterdir(), key=by_step)[index]
         plan.append([framework, str(checkpoint), job.accumulate])
-    folder = tmp_path_factory.mktemp("second")
-    run_python(__file__, folder, json.dumps(plan))
-    return dict(zip(PAIRS, json.loads((folder / "outcomes.json").read_text()), strict=True))
+    return dict(zip(PAIRS, call_forked(resume_all, tmp_path_factory.mktemp("second"), plan), strict=True))
 
 
 @pytest.mark.parametrize(("framework", "case"), PAIRS)
@@ -78,8 +73,4 @@ def resume_all(folder, plan):
                 "last epoch": recorder.events[-1].epoch,
             }
         )
-    (folder / "outcomes.json").write_text(json.dumps(outcomes))
-
-
-if __name__ == "__main__":
-    resume_all(Path(sys.argv[1]), json.loads(sys.argv[2]))
+    return outcomes

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.processes import run_python
+from tests.support.processes import run_forked, run_python
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -19,7 +19,7 @@ def code_blocks(page, language="python"):
 @pytest.mark.parametrize("page", [page for page in PAGES if code_blocks(page)], ids=lambda page: page.name)
 def test_a_pages_code_runs(page, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(code_blocks(page)))
-    assert "plugin failed" not in run_python("page.py", cwd=tmp_path).stderr
+    assert "plugin failed" not in run_forked("page.py", cwd=tmp_path).stderr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -54,7 +54,7 @@ def test_a_page_quotes_its_example_as_it_is(page, examples):
 
 @pytest.mark.slow
 def test_the_readme_shows_the_real_output(tmp_path):
-    printed = run_python(ROOT / "examples/two_frameworks.py", cwd=tmp_path).stdout
+    printed = run_forked(ROOT / "examples/two_frameworks.py", cwd=tmp_path).stdout
     assert [printed] == code_blocks(PAGES[0], "text")
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import trainhooks
 from tests.project.test_docs import ROOT
-from tests.support.processes import run_python
+from tests.support.processes import run_forked, run_python
 from trainhooks.testing import Recorder
 
 pytestmark = pytest.mark.slow
@@ -45,7 +45,7 @@ main(pathlib.Path("checkpoint"), 1)
 main(pathlib.Path("checkpoint"), 2)
 """
     lines = [
-        line.split(" seconds=")[0] for line in run_python("-c", script, cwd=tmp_path).stdout.splitlines()
+        line.split(" seconds=")[0] for line in run_forked("-c", script, cwd=tmp_path).stdout.splitlines()
     ]
     assert lines == [
         "run started kind=fit framework=loop resumed=False",

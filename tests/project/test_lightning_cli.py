@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.project.test_docs import ROOT
-from tests.support.processes import run_python
+from tests.support.processes import run_forked
 from tests.support.tracking import API_KEY
 
 pytestmark = pytest.mark.slow
@@ -27,7 +27,7 @@ def test_fit_resume_and_test_log_the_same_names_and_values(server, tmp_path, mon
     found = {}
     for config in ("before.yaml", "config.yaml"):
         (tmp_path / config).mkdir()
-        run_python("-c", FIT_RESUME_TEST, PROJECT / config, cwd=tmp_path / config)
+        run_forked("-c", FIT_RESUME_TEST, PROJECT / config, cwd=tmp_path / config)
         runs, metrics = list(server.runs.values()), collections.defaultdict(list)
         server.runs.clear()
         for point in (point for run in runs for point in run.metrics):

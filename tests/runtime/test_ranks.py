@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.optional_torch import needs_torch
-from tests.support.processes import run_python
+from tests.support.processes import run_ranks
 from trainhooks import Hooks, find_place
 from trainhooks.testing import Recorder
 
@@ -38,10 +38,9 @@ def test_a_stop_that_cannot_reach_the_other_ranks_is_warned_of_once(caplog):
 @pytest.mark.slow
 @needs_torch
 def test_two_ranks_average_their_metrics_through_a_gloo_group_of_their_own(tmp_path):
-    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    done = run_python(*launch, __file__)
-    assert done.stdout == "[(2, 2.5), (4, 4.0)] [(2, 1.0)] stopped\n"
-    assert done.stderr.count("not averaged") == 2
+    first, second = run_ranks(__file__)
+    assert first.stdout == "[(2, 2.5), (4, 4.0)] [(2, 1.0)] stopped\n"
+    assert (first.stderr + second.stderr).count("not averaged") == 2
 
 
 if __name__ == "__main__":

@@ -1,13 +1,6 @@
-"""One training job under each framework, which can save after every batch and resume from any of them.
+"""One training job under each framework, which can save after every batch and resume from any of them."""
 
-`python -m tests.streams.jobs FILE` runs the jobs that FILE lists, as one rank of several if RANK is set.
-"""
-
-import json
-import logging
 import os
-import sys
-import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -209,25 +202,3 @@ RUNNERS = {
     "lightning": run_lightning,
     "transformers": run_transformers,
 }
-
-
-def main(path):
-    warnings.simplefilter("ignore")
-    logging.disable(logging.INFO)
-    if "RANK" in os.environ:
-        torch.distributed.init_process_group(
-            "gloo",
-            f"file://{path}.store",
-            rank=int(os.environ["RANK"]),
-            world_size=int(os.environ["WORLD_SIZE"]),
-        )
-    results = []
-    for job in json.loads(Path(path).read_text()):
-        results.append(Job(**job).run())
-        if "RANK" in os.environ:
-            torch.distributed.barrier()  # the next job may resume from this one's checkpoint
-    Path(f"{path}.{os.environ.get('RANK', 0)}").write_text(json.dumps(results))
-
-
-if __name__ == "__main__":
-    main(sys.argv[1])

@@ -1,12 +1,12 @@
 """examples/pretrain.py, with GPT-2's tokenizer and real process groups."""
 
 import json
-import subprocess
-import sys
 from collections import defaultdict
 
 import pytest
 import torch
+
+from tests.support.processes import run_forked
 
 pytestmark = pytest.mark.slow
 
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def jobs(tmp_path_factory):
     root = tmp_path_factory.mktemp("pretraining")
-    subprocess.run([sys.executable, "-m", "tests.streams.pretraining", root], check=True, timeout=280)
+    run_forked("-m", "tests.streams.pretraining", root)
     return root
 
 

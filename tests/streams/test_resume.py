@@ -1,10 +1,7 @@
 """A run that is stopped and resumed sees the batches, and ends with the weights, of an unbroken one."""
 
-import json
 import os
-import subprocess
-import sys
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,6 +9,7 @@ import torch
 from tests.streams.data import streamed, write_shards
 from tests.streams.jobs import Job, Model, run_lightning
 from tests.support.plugins import Act
+from tests.support.processes import call_forked, call_on_ranks
 from tests.support.versions import steps_leftover_gradients
 from trainhooks import Hooks
 
@@ -33,27 +31,13 @@ def assert_continues(whole, rest, done):
     assert rest["weights"] == whole["weights"]
 
 
-def in_new_processes(folder, jobs, ranks=None):
-    """Run the jobs in turn. Returns each rank's results."""
-    path = folder / f"jobs-{len(list(folder.iterdir()))}.json"
-    path.write_text(json.dumps([asdict(job) for job in jobs]))
-    command = [sys.executable, "-m", "tests.streams.jobs", str(path)]
-    launcher = {
-        "WORLD_SIZE": str(ranks),
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": "1",
-        "OMP_NUM_THREADS": "1",
-    }
-    settings = (
-        [{**launcher, "RANK": str(at), "LOCAL_RANK": str(at)} for at in range(ranks)] if ranks else [{}]
-    )
-    processes = [subprocess.Popen(command, env={**os.environ, **one}) for one in settings]
-    try:
-        assert [process.wait(240) for process in processes] == [0] * len(processes)
-    finally:
-        for process in processes:
-            process.kill()
-    return [json.loads(path.with_suffix(f".json.{at}").read_text()) for at in range(len(processes))]
+def run_in_turn(jobs):
+    results = []
+    for job in jobs:
+        results.append(job.run())
+        if torch.distributed.is_initialized():
+            torch.distributed.barrier()  # the next job may resume from this one's checkpoint
+    return results
 
 
 @pytest.mark.parametrize("filtered", [False, True], ids=["counted", "filtered"])
@@ -164,12 +148,12 @@ def every_kind(job):
     ]
 
 
-def test_several_resumes_across_processes(job, tmp_path):
+def test_several_resumes_across_processes(job):
     jobs = every_kind(job)
     chains = [legs(one, [2, 5, 11]) for one in jobs]
     results = []
     for leg, batch in enumerate(zip(*chains, strict=True)):
-        results.append(in_new_processes(tmp_path, batch)[0] if leg == 1 else [one.run() for one in batch])
+        results.append(call_forked(run_in_turn, batch) if leg == 1 else run_in_turn(batch))
     for unbroken, parts in zip(jobs, zip(*results, strict=True), strict=True):
         joined = {
             "seen": [batch for part in parts for batch in part["seen"]],
@@ -178,10 +162,10 @@ def test_several_resumes_across_processes(job, tmp_path):
         assert_continues(unbroken.run(), joined, 0)
 
 
-def test_two_ranks(job, tmp_path):
+def test_two_ranks(job):
     jobs = every_kind(job)
     planned = [one for unbroken in jobs for one in (unbroken, resumed(unbroken, 2), resumed(unbroken, 3))]
-    ranks = in_new_processes(tmp_path, planned, ranks=2)
+    ranks = call_on_ranks(run_in_turn, planned)
     for at, unbroken in enumerate(jobs):
         for results in ranks:
             whole, *rests = results[3 * at : 3 * at + 3]

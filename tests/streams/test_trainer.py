@@ -1,14 +1,12 @@
 """Streams as the Trainer's and TRL's `train_dataset`."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
 from tests.streams.documents import EOS, Memory, flat, in_pieces, texts, tokenize
 from tests.support.gpt2 import gpt2_folder
+from tests.support.processes import run_forked
 from trainhooks import Hooks, hookimpl
 from trainhooks.adapters.transformers import TransformersAdapter
 from trainhooks.streams import mix
@@ -99,4 +97,4 @@ def test_trls_sft_trainer_resumes_to_the_same_weights(tmp_path):
 
 def test_trl_may_be_imported_before_the_adapter():
     code = "from trl import SFTTrainer as T; old = T.__init__; import trainhooks.adapters.transformers\n"
-    subprocess.run([sys.executable, "-c", code + "assert T.__init__.__wrapped__ is old"], check=True)
+    run_forked("-c", code + "assert T.__init__.__wrapped__ is old")

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.processes import run_python
+from tests.support.processes import run_forked, run_python
 from tests.support.tracking import API_KEY, archived, losses, printed_command, run_command, run_test, train
 from trainhooks import Hooks
 from trainhooks.plugins.comet import Comet
@@ -94,7 +94,7 @@ def test_seeded_segments_do_not_overwrite_each_other_and_code_goes_only_when_ask
 
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
 def test_two_lightning_ranks_make_one_experiment(strategy):
-    run_python(Path(__file__).with_name("lightning_job.py"), strategy)
+    run_forked(Path(__file__).with_name("lightning_job.py"), strategy)
     found = archived(*archives())
     keys = [Path(f"key-{who}").read_text() for who in (0, 1, "script")]
     assert len({*keys, *(experiment["offline_id"] for experiment in found["experiment"])}) == 1
