@@ -7,12 +7,14 @@ from typing import Any
 from trainhooks import Loop
 
 
-def give_model(loop: Loop) -> None:
+def give_model(loop: Loop, weights: Any = None) -> None:
     import torch
 
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+    if weights:
+        model.load_state_dict(weights)
     loop.name_parts(model, [torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)])
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import dataclasses
 import functools
 import importlib.util
 import math
@@ -28,7 +30,7 @@ def check_plugin(factory: Callable[[], object]) -> None:
     """Raise `AssertionError`, in plain words, if the plugins that `factory()` makes break the contract.
 
     The runs log `loss` for each batch, and `loss` and `accuracy` at stage `val` for each epoch. If torch
-    is installed, a plugin that hears gradients, updates, batches or evaluations gets a small model.
+    is installed, a plugin that requires a model, or hears gradients, updates or batches, gets a small one.
     """
     if not callable(factory):
         raise ConfigError(
@@ -45,29 +47,48 @@ def check_plugin(factory: Callable[[], object]) -> None:
         "a run with NaN and infinite metrics": _non_finite_run,
         "pickling": _pickling,
     }
-
-    def new() -> Hooks:
-        return Hooks([factory()], params=_PARAMS, strict=True, environment=False)
-
+    subject = _Subject(factory)
     name = getattr(factory, "__name__", "<lambda>")
-    subject = "The plugin" if name == "<lambda>" else name
-    run_scenarios(subject, {title: functools.partial(scenario, new) for title, scenario in scenarios.items()})
+    run_scenarios(
+        "The plugin" if name == "<lambda>" else name,
+        {title: functools.partial(scenario, subject) for title, scenario in scenarios.items()},
+    )
 
 
 class _StepFailed(Exception):
     pass
 
 
-@contextlib.contextmanager
-def _running(hooks: Hooks, *args: Any, **kwargs: Any) -> Iterator[Loop]:
-    loop = hooks.loop(*args, **kwargs)
-    if any(map(loop.hears, _ACTING)) and importlib.util.find_spec("torch"):
-        give_model(loop)
-    with contextlib.suppress(_StepFailed), loop:
-        yield loop
-    for stats in hooks.stats().values():
-        if stats.failures:
-            raise Finding(f"it raised in {stats.last_error}")
+@dataclasses.dataclass
+class _Subject:
+    """Makes new instances of the plugin under test, and runs them."""
+
+    factory: Callable[[], object]
+
+    def new(self) -> Hooks:
+        return Hooks([self.factory()], params=_PARAMS, strict=True, environment=False)
+
+    @functools.cached_property
+    def needs_model(self) -> bool:
+        loop = self.new().loop()
+        if any(map(loop.hears, _ACTING)):
+            return True
+        try:
+            with loop:
+                return False
+        except Exception as error:  # the scenarios report any other
+            return isinstance(error, ConfigError)
+
+    @contextlib.contextmanager
+    def running(self, hooks: Hooks, *args: Any, weights: Any = None, **kwargs: Any) -> Iterator[Loop]:
+        loop = hooks.loop(*args, **kwargs)
+        if self.needs_model and importlib.util.find_spec("torch"):
+            give_model(loop, weights)
+        with contextlib.suppress(_StepFailed), loop:
+            yield loop
+        for stats in hooks.stats().values():
+            if stats.failures:
+                raise Finding(f"it raised in {stats.last_error}")
 
 
 def _train(loop: Loop, epochs: int = 2, loss: float = 1.0) -> None:
@@ -86,12 +107,13 @@ def _train(loop: Loop, epochs: int = 2, loss: float = 1.0) -> None:
             loop.log_checkpoint(checkpoint)
 
 
-def _normal_run(new: Callable[[], Hooks]) -> None:
+def _normal_run(subject: _Subject) -> None:
     before = set(threading.enumerate())
-    hooks = new()
-    if started := set(threading.enumerate()) - before:
+    hooks = subject.new()
+    started = set(threading.enumerate()) - before
+    if started:
         raise Finding(f"its constructor started the thread {started.pop().name!r}; do that in on_run_start")
-    with _running(hooks) as loop:
+    with subject.running(hooks) as loop:
         _train(loop)
     deadline = time.monotonic() + _THREAD_GRACE_SECONDS
     for thread in set(threading.enumerate()) - before:
@@ -100,32 +122,34 @@ def _normal_run(new: Callable[[], Hooks]) -> None:
             raise Finding(f"it left the thread {thread.name!r} running; end it in on_run_end")
 
 
-def _failed_run(new: Callable[[], Hooks]) -> None:
-    with _running(new()) as loop:
+def _failed_run(subject: _Subject) -> None:
+    with subject.running(subject.new()) as loop:
         for _ in loop.iterations(range(3)):
             raise _StepFailed("out of memory")
 
 
-def _failed_evaluation(new: Callable[[], Hooks]) -> None:
-    if any(map((hooks := new()).loop().hears, _ACTING)):
-        with _running(hooks) as loop:
+def _failed_evaluation(subject: _Subject) -> None:
+    if subject.needs_model:
+        with subject.running(subject.new()) as loop:
             _train(loop, epochs=1)
             with loop.evaluation("val"):
                 raise _StepFailed("out of memory")
 
 
-def _stopped_run(new: Callable[[], Hooks]) -> None:
-    with _running(new()) as loop:
+def _stopped_run(subject: _Subject) -> None:
+    with subject.running(subject.new()) as loop:
         loop.run.stop("asked by the check")
         _train(loop)
 
 
-def _resumed_run(new: Callable[[], Hooks]) -> None:
-    first, second = new(), new()
-    with _running(first) as loop:
+def _resumed_run(subject: _Subject) -> None:
+    first = subject.new()
+    with subject.running(first) as loop:
         fresh = _comparable(first.state_dict()["plugins"])
         _train(loop)
         saved = first.state_dict()
+        weights = loop.run.model and copy.deepcopy(loop.run.model.state_dict())
+    second = subject.new()
     second.load_state_dict(saved)
     restored = second.state_dict()
     if _comparable(restored) != _comparable(saved):
@@ -133,7 +157,7 @@ def _resumed_run(new: Callable[[], Hooks]) -> None:
             f"load_state_dict did not restore what state_dict saved: {saved['plugins']} came back as "
             f"{restored['plugins']}"
         )
-    with _running(second) as loop:
+    with subject.running(second, weights=weights) as loop:
         if _comparable(second.state_dict()["plugins"]) == fresh != _comparable(saved["plugins"]):
             raise Finding("on_run_start wiped the state that was restored; reset it only if not run.resumed")
         _train(loop, epochs=3)
@@ -149,31 +173,31 @@ def _comparable(state: Any) -> Any:
     return "NaN" if state != state else state
 
 
-def _later_runs(new: Callable[[], Hooks]) -> None:
-    hooks = new()
+def _later_runs(subject: _Subject) -> None:
+    hooks = subject.new()
     for _ in range(2):
-        with _running(hooks) as loop:
+        with subject.running(hooks) as loop:
             _train(loop)
-    with _running(hooks, "test") as loop, loop.evaluation("test"):
+    with subject.running(hooks, "test") as loop, loop.evaluation("test"):
         loop.log_metrics({"f1": 0.5}, stage="test")
 
 
-def _other_rank(new: Callable[[], Hooks]) -> None:
-    hooks = new()
-    with _running(hooks, rank=1, world_size=2) as loop:
+def _other_rank(subject: _Subject) -> None:
+    hooks = subject.new()
+    with subject.running(hooks, rank=1, world_size=2) as loop:
         _train(loop)
         hooks.state_dict()  # frameworks gather state on every rank, started or not
 
 
-def _non_finite_run(new: Callable[[], Hooks]) -> None:
+def _non_finite_run(subject: _Subject) -> None:
     for loss in (math.nan, math.inf):
         # This is how a guard fails a run on purpose.
-        with contextlib.suppress(FloatingPointError), _running(new()) as loop:
+        with contextlib.suppress(FloatingPointError), subject.running(subject.new()) as loop:
             _train(loop, loss=loss)
 
 
-def _pickling(new: Callable[[], Hooks]) -> None:
-    hooks = new()
+def _pickling(subject: _Subject) -> None:
+    hooks = subject.new()
     for when, fix in (
         ("before", "open resources in on_run_start"),
         ("after", "let go of them in on_run_end"),
@@ -185,5 +209,5 @@ def _pickling(new: Callable[[], Hooks]) -> None:
                 f"it does not pickle {when} a run ({describe(error)}). Define it at the top of a module, "
                 f"keep files and connections out of it outside a run: {fix}"
             ) from error
-        with _running(hooks) as loop:
+        with subject.running(hooks) as loop:
             _train(loop)

@@ -241,3 +241,16 @@ def test_the_recorder_finds_a_broken_grammar(events, words):
     recorder.events = events
     with pytest.raises(AssertionError, match=words):
         recorder.check()
+
+
+@pytest.mark.parametrize("need", ["model", "weights", "gradients"])
+def test_a_plugin_that_only_requires_the_model_gets_one(need):
+    pytest.importorskip("torch")
+    NeedsModel.need = need
+    check_plugin(NeedsModel)
+
+
+class NeedsModel:
+    @hookimpl
+    def on_run_start(self, run):
+        run.require(self.need, plugin="needs-model")
