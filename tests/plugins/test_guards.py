@@ -1,5 +1,6 @@
 """Each guard gives the same outcome under every adapter. Two ranks are in `adapters/test_ranks.py`."""
 
+import contextlib
 import gc
 import logging
 import math
@@ -127,10 +128,49 @@ def test_early_stop_keeps_its_patience_over_a_resume_but_not_into_a_new_run():
 
 
 def test_early_stop_names_the_metrics_that_did_appear(caplog):
-    validate(Hooks(["early-stop"]), 1.0, 2.0, name="val_loss")
-    assert caplog.messages == [
-        "early-stop has not seen its metric metric=loss stage=val seen='val_loss (val)'"
-    ]
+    validate(Hooks(["early-stop"]), 1.0, 2.0, name="cost")
+    assert caplog.messages == ["early-stop has not seen its metric metric=loss stage=val seen='cost (val)'"]
+
+
+@pytest.mark.parametrize(
+    ("plugin", "name", "stops_while_rising"),
+    [
+        (EarlyStop(), "val_loss", True),
+        (EarlyStop(), "val/loss", True),
+        (EarlyStop("val_mean_dice"), "val_mean_dice", False),
+        (EarlyStop("dice", mode="min"), "val_dice", True),
+        (EarlyStop("cost"), "cost", True),
+    ],
+)
+def test_early_stop_finds_its_metric_and_its_direction_by_name(plugin, name, stops_while_rising):
+    assert bool(validate(Hooks([plugin]), 1, 2, 3, 4, name=name)) == stops_while_rising
+    assert bool(validate(Hooks([plugin]), 4, 3, 2, 1, name=name)) != stops_while_rising
+
+
+@pytest.mark.parametrize("how", ["announced", "unannounced", "in training"])
+def test_early_stop_counts_evaluations_by_their_mean_and_not_their_batches(how):
+    stage = "train" if how == "in training" else "val"
+    epochs = [(1, 5, 6), (9, 1, 1), (9, 1, 0), (1, 2, 9), (0, 0, 0)]
+    with Hooks([EarlyStop(patience=1, stage=stage)]).loop() as loop:
+        for epoch in loop.epochs(5):
+            for loss in loop.iterations(epochs[epoch - 1]):
+                loop.log_metrics({"loss": loss})
+            with loop.evaluation() if how == "announced" else contextlib.nullcontext():
+                for loss in epochs[epoch - 1]:
+                    loop.log_metrics({"loss": loss}, "val")
+    assert loop.run.epoch == 4
+    assert loop.run.stop_reason == f"{stage} loss did not improve on {10 / 3} in 1 checks"
+
+
+@pytest.mark.parametrize(("patience", "trains"), [(2, False), (3, True)])
+def test_a_job_that_stopped_early_stays_stopped_unless_its_patience_is_raised(patience, trains):
+    first = Hooks([EarlyStop(patience=2)])
+    assert validate(first, 1.0, 2.0, 2.0)
+    second = Hooks([EarlyStop(patience=patience)])
+    second.load_state_dict(first.state_dict())
+    with second.loop() as loop:
+        batches = [batch for _ in loop.epochs(9) for batch in loop.iterations([0])]
+    assert bool(batches) == trains
 
 
 def test_nan_guard_leaves_out_what_it_is_told_to_ignore():
