@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Literal
 
 from ._values.errors import StateError, describe, suggest
+from ._values.gradients import RecentValues
 from ._values.logging import WarnOnce, keeping_random
 from ._values.options import (
     Count,
@@ -28,6 +29,7 @@ __all__ = [
     "Fraction",
     "NonNegative",
     "Positive",
+    "RecentValues",
     "Rule",
     "Text",
     "WarnOnce",

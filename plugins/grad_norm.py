@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from trainhooks import ConfigError, Run, gradient_norm, hookimpl
+from trainhooks import Run, gradient_norm, hookimpl
+from trainhooks.support import Count, checked
 
 __all__ = ["GradNorm"]
 
@@ -19,9 +20,8 @@ class GradNorm:
 
     all_ranks = True
 
-    def __init__(self, every: int = 1) -> None:
-        if type(every) is not int or every < 1:
-            raise ConfigError(f"grad-norm's 'every' must be a whole number of 1 or more, not {every!r}")
+    @checked
+    def __init__(self, every: Count = 1) -> None:
         self._every = every
 
     @hookimpl

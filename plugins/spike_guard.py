@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import math
-import statistics
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
 
-from trainhooks import ConfigError, Run, StateError, get_logger, gradient_norm, hookimpl
+from trainhooks import Run, get_logger, gradient_norm, hookimpl
+from trainhooks.support import Count, Positive, RecentValues, Rule, checked, version_of
 
 __all__ = ["SpikeGuard"]
 
 log = get_logger(__name__)
 
 _STATE_VERSION = 1
-# As a share of the mean. Among nearly equal norms, the least rise would else count as a spike.
-_LEAST_DEVIATION = 0.05
+
+_Window = Annotated[int, Rule(lambda count: count >= 2, "a whole number of 2 or more")]
+_Steps = Annotated[
+    Sequence[Count], Rule(lambda ends: len(ends) == 2 and ends[0] <= ends[1], "a first and a last step")
+]
 
 
 class SpikeGuard:
@@ -24,17 +27,17 @@ class SpikeGuard:
     Args:
         sigmas: How far above the mean a spike is.
         window: How many of each optimizer's norms are recent. It judges once it has seen half as many.
+        skip: Steps to skip whatever their gradients, as `[[first, last], ...]` with both ends included.
     """
 
     all_ranks = True
 
-    def __init__(self, sigmas: float = 6.0, window: int = 128) -> None:
-        if isinstance(sigmas, bool) or not (isinstance(sigmas, int | float) and sigmas > 0):
-            raise ConfigError(f"spike-guard's 'sigmas' must be a number above 0, not {sigmas!r}")
-        if type(window) is not int or window < 2:
-            raise ConfigError(f"spike-guard's 'window' must be a whole number of 2 or more, not {window!r}")
-        self._sigmas, self._window = sigmas, window
-        self._norms: dict[int, list[float]] = {}  # by the optimizer's place
+    @checked
+    def __init__(self, sigmas: Positive = 6.0, window: _Window = 128, *, skip: Sequence[_Steps] = ()) -> None:
+        self._sigmas = sigmas
+        self._window = window
+        self._steps_to_skip = [range(first, last + 1) for first, last in skip]
+        self._norms: list[RecentValues] = []  # in the order of the optimizers
         self._skipped = 0
 
     @hookimpl
@@ -42,36 +45,38 @@ class SpikeGuard:
         if run.kind == "fit":
             run.require("gradients", plugin="spike-guard")
             if not run.resumed:
-                self._norms, self._skipped = {}, 0
+                self._norms = []
+                self._skipped = 0
 
     @hookimpl(tryfirst=True)  # before a plugin that clips
     def on_gradients(self, run: Run, optimizer: Any, step: int) -> None:
-        norm, recent = gradient_norm(optimizer), self._norms.setdefault(run.optimizers.index(optimizer), [])
-        limit = self._limit(recent)
-        if math.isfinite(norm):
-            # A spike counts as the limit: it hides no later spike, yet a lasting rise is accepted in time.
-            recent[:] = [*recent[1 - self._window :], min(norm, limit)]
-            if norm <= limit:
-                return
-        elif run.scaler is not None:  # the scaler skips an overflow by itself
+        if any(step in steps for steps in self._steps_to_skip):
+            self._skip(run, "its step is listed in 'skip'", step=step)
             return
+        while len(self._norms) < len(run.optimizers):
+            self._norms.append(self._recent(()))
+        norm = gradient_norm(optimizer)
+        limit = self._norms[run.optimizers.index(optimizer)].add(norm)
+        if not math.isfinite(norm) and run.scaler is not None:
+            run.skip_update()  # an overflow is no fault, but the scaler's own skip keeps no statistics
+        elif not math.isfinite(norm) or norm > limit:
+            self._skip(run, "its gradients are too large", step=step, grad_norm=norm, limit=limit)
+
+    def _skip(self, run: Run, reason: str, **details: float) -> None:
         run.skip_update()
         self._skipped += 1
         run.log_metrics({"skipped_updates": self._skipped})
         if run.rank == 0:
-            log.warning("update skipped: its gradients are too large", step=step, grad_norm=norm, limit=limit)
+            log.warning(f"update skipped: {reason}", **details)
 
-    def _limit(self, recent: list[float]) -> float:
-        if len(recent) < max(self._window // 2, 2) or not (mean := statistics.fmean(recent)):
-            return math.inf
-        deviation = math.dist(recent, [mean] * len(recent)) / math.sqrt(len(recent) - 1)
-        return mean + self._sigmas * max(deviation, _LEAST_DEVIATION * mean)
+    def _recent(self, norms: Sequence[float]) -> RecentValues:
+        return RecentValues(norms, sigmas=self._sigmas, window=self._window)
 
     def state_dict(self) -> dict[str, Any]:
-        norms = [self._norms.get(place, []) for place in range(max(self._norms, default=-1) + 1)]
+        norms = [list(recent.values) for recent in self._norms]
         return {"version": _STATE_VERSION, "norms": norms, "skipped": self._skipped}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state["version"] != _STATE_VERSION:
-            raise StateError(f"spike-guard's saved state has version {state['version']}: upgrade trainhooks")
-        self._norms, self._skipped = dict(enumerate(map(list, state["norms"]))), state["skipped"]
+        version_of(state, _STATE_VERSION, "spike-guard")
+        self._norms = [self._recent(norms) for norms in state["norms"]]
+        self._skipped = state["skipped"]

@@ -82,6 +82,20 @@ def test_spike_guard_skips_each_spike_but_accepts_a_small_or_a_lasting_rise(capl
     assert max(skips([1] * 8 + [10] * 30)) < 20
 
 
+def test_spike_guard_skips_the_listed_steps_and_keeps_their_norms_out_of_the_recent_ones():
+    hooks = Hooks([SpikeGuard(skip=[[2, 3], (5, 5)])])
+    model = one_weight()
+    train(hooks, model, [-1, -2, -4, -8, -16, -32])
+    assert model[0].weight.item() == 1 + 8 + 32
+    assert hooks.state_dict()["plugins"]["spike-guard"] == {"version": 1, "norms": [[1, 8, 32]], "skipped": 3}
+
+
+@pytest.mark.parametrize("skip", [[2, 3], [[3, 2]], [[1]], [[0, 1]], [[1.5, 2]], "2-3"])
+def test_steps_to_skip_must_be_ranges(skip):
+    with pytest.raises(ConfigError, match="'skip'"):
+        SpikeGuard(skip=skip)
+
+
 def test_grad_norm_logs_every_nth_step_and_a_true_nan_reaches_the_guard():
     recorder = Recorder()
     with pytest.raises(FloatingPointError, match="grad_norm"):
