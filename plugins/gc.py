@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
-import functools
 import gc
 import logging
 import os
 import sys
 import time
-from collections.abc import Callable
+from typing import Annotated
 
-from trainhooks import ConfigError, Run, get_logger, hookimpl
+from trainhooks import Run, get_logger, hookimpl
 from trainhooks.specs import EVENTS
+from trainhooks.support import Count, Rule, checked
 
 __all__ = ["GarbageCollector"]
 
 log = get_logger(__name__)
 
-_EVENTS = {name: event for name, event in EVENTS.items() if not event.live}
-_TRIGGERS = {"epoch": "epoch_end", "iteration": "iteration_end", **{event: event for event in _EVENTS}}
-# An evaluator alone has no iterations or epochs, so its batches and its end stand in for them.
-_ON_AN_EVALUATOR = {"iteration_end": "batch", "epoch_end": "eval_end"}
+_EVENTS = [name for name, event in EVENTS.items() if not event.live]
+# Each trigger's events. An evaluator alone has no iterations or epochs, so the second stands in there.
+_TRIGGERS = {
+    "epoch": ("epoch_end", "eval_end"),
+    "iteration": ("iteration_end", "batch"),
+    **{event: (event,) for event in _EVENTS},
+    "epoch_end": ("epoch_end", "eval_end"),
+    "iteration_end": ("iteration_end", "batch"),
+}
+_HEARD = {event for events in _TRIGGERS.values() for event in events}
 _LEVELS = {"debug": 10, "info": 20, "warning": 30, "error": 40, "critical": 50}
 _SAFETY_THRESHOLD = 100_000
 # Python 3.12 keeps a few hundred immortal objects frozen by itself.
@@ -28,6 +34,17 @@ _FROZEN_BY_PYTHON = 2_000
 
 # The thresholds to go back to, while any collector has raised them.
 _original_thresholds: list[tuple[int, int, int]] = []
+
+_Trigger = Annotated[
+    str, Rule(lambda name: name.lower().removeprefix("on_") in _TRIGGERS, f"one of {', '.join(_TRIGGERS)}")
+]
+_Level = Annotated[
+    int | str,
+    Rule(
+        lambda level: str(level).lower() in _LEVELS or level in _LEVELS.values(),
+        f"one of {', '.join(f'{name} ({number})' for name, number in _LEVELS.items())}",
+    ),
+]
 
 
 class GarbageCollector:
@@ -46,43 +63,33 @@ class GarbageCollector:
 
     all_ranks = True
 
+    @checked
     def __init__(
         self,
-        trigger: str = "epoch",
-        every: int = 1,
-        log_level: int | str = "info",
+        trigger: _Trigger = "epoch",
+        every: Count = 1,
+        log_level: _Level = "info",
         *,
         freeze: bool = True,
-        sweep_every: int = 100,
+        sweep_every: Count = 100,
         automatic: bool = True,
         malloc_trim: bool = False,
         empty_cuda_cache: bool = False,
     ) -> None:
-        event = _TRIGGERS.get(str(trigger).lower().removeprefix("on_"))
-        if event is None:
-            raise ConfigError(f"gc has no trigger {trigger!r}. The choices are: {', '.join(_TRIGGERS)}.")
-        for option, value in (("every", every), ("sweep_every", sweep_every)):
-            if type(value) is not int or value < 1:
-                raise ConfigError(f"gc's {option!r} must be a whole number of 1 or more, not {value!r}")
-        level = _LEVELS.get(log_level.lower()) if isinstance(log_level, str) else log_level
-        if level is None or level not in _LEVELS.values():
-            choices = ", ".join(f"{name} ({number})" for name, number in _LEVELS.items())
-            raise ConfigError(f"gc has no log_level {log_level!r}. The choices are: {choices}.")
         self._every = every
-        self._level = level
+        self._level = _LEVELS[log_level.lower()] if isinstance(log_level, str) else log_level
         self._freeze = freeze
         self._sweep_every = sweep_every
         self._automatic = automatic
         self._malloc_trim = malloc_trim
         self._empty_cuda_cache = empty_cuda_cache
-        self._frozen = self._holds_thresholds = False
-        self._triggers = self._since_sweep = 0
+        self._frozen = False
+        self._holds_thresholds = False
+        self._triggers = 0
+        self._since_sweep = 0
         # Hide the other triggers: merely listening for metrics would have every tensor read.
-        for other in _EVENTS.keys() - {event}:
-            setattr(self, f"_at_{other}", None)
-        for trained, evaluated in _ON_AN_EVALUATOR.items():
-            if event != trained:
-                setattr(self, f"_at_{evaluated}", None)
+        for event in _HEARD.difference(_TRIGGERS[trigger.lower().removeprefix("on_")]):
+            setattr(self, f"_at_{event}", None)
 
     def collect(self) -> int:
         """Collect now, and return the number of unreachable objects. Fit for use as a framework's handler."""
@@ -94,15 +101,16 @@ class GarbageCollector:
         log.debug("gc is active")  # a first log line imports much, which must not follow a collection
         if run.kind != "fit":
             return
-        if not self._automatic and not _original_thresholds:
+        self._holds_thresholds = not self._automatic and not _original_thresholds
+        if self._holds_thresholds:
             _original_thresholds.append(gc.get_threshold())
-            self._holds_thresholds = True
             gc.set_threshold(max(_SAFETY_THRESHOLD, gc.get_threshold()[0]))
         # There is no way to thaw only our share, so a freeze made by someone else is left as it is.
         if self._freeze and gc.get_freeze_count() < _FROZEN_BY_PYTHON:
             gc.collect()
             gc.freeze()
-            self._frozen, self._since_sweep = True, 0
+            self._frozen = True
+            self._since_sweep = 0
 
     @hookimpl
     def on_run_end(self) -> None:
@@ -115,7 +123,9 @@ class GarbageCollector:
 
     def _collect(self, *, sweep: bool) -> int:
         logged = logging.getLogger(__name__).isEnabledFor(self._level)
-        resident, counts, began = _resident_mb() if logged else 0.0, gc.get_count(), time.perf_counter()
+        resident = _resident_mb() if logged else 0.0
+        counts = gc.get_count()
+        began = time.perf_counter()
         if sweep:
             gc.unfreeze()
         unreachable = gc.collect()
@@ -124,8 +134,10 @@ class GarbageCollector:
             self._since_sweep = 0
         elif self._frozen and unreachable:
             unreachable += gc.collect()  # what the first pass's finalizers let go
-        if self._malloc_trim and (trim := _find_malloc_trim()):
-            trim(0)
+        if self._malloc_trim and sys.platform == "linux":
+            import ctypes
+
+            getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # only glibc has it
         cuda = {"cuda_returned_mb": _release_cuda_mb()} if self._empty_cuda_cache else {}
         pause = time.perf_counter() - began
         if logged:
@@ -151,8 +163,8 @@ class GarbageCollector:
             self.collect()
 
 
-for _event in (EVENTS[name] for name in (*_EVENTS, *_ON_AN_EVALUATOR.values())):
-    setattr(GarbageCollector, f"_at_{_event.name}", _event.method(GarbageCollector._at, ["run"]))
+for _event in _HEARD:
+    setattr(GarbageCollector, f"_at_{_event}", EVENTS[_event].method(GarbageCollector._at, ["run"]))
 
 
 def _restore_thresholds() -> None:
@@ -163,13 +175,6 @@ def _restore_thresholds() -> None:
 # A forked loader worker hears no triggers, so it needs Python's own collections back.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_restore_thresholds)
-
-
-@functools.cache
-def _find_malloc_trim() -> Callable[[int], int] | None:
-    import ctypes
-
-    return getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 def _resident_mb() -> float:

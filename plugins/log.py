@@ -5,7 +5,8 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping
 
-from trainhooks import ConfigError, Run, get_logger, hookimpl
+from trainhooks import Run, get_logger, hookimpl
+from trainhooks.support import Count, checked
 
 __all__ = ["Log"]
 
@@ -19,31 +20,29 @@ class Log:
         every: Also log a line at every Nth iteration.
     """
 
-    def __init__(self, every: int | None = None) -> None:
-        if every is not None and (type(every) is not int or every < 1):
-            raise ConfigError(f"log's 'every' must be a whole number of 1 or more, not {every!r}")
+    @checked
+    def __init__(self, every: Count | None = None) -> None:
         self._every = every
         if every is None:
             self._at_iteration_end = None  # type: ignore[assignment]
-        self._latest: dict[str, float] = {}
-        self._of_epoch: dict[str, float] = {}
-        self._run_began = self._epoch_began = 0.0
 
     @hookimpl
     def on_run_start(self, run: Run) -> None:
-        self._latest = {}
+        self._latest: dict[str, float] = {}
         self._run_began = time.monotonic()
+        self.on_epoch_start()
         log.info("run started", kind=run.kind, framework=run.framework, resumed=run.resumed)
 
     @hookimpl
     def on_epoch_start(self) -> None:
-        self._epoch_began, self._of_epoch = time.monotonic(), {}
+        self._of_epoch: dict[str, float] = {}
+        self._epoch_began = time.monotonic()
 
     @hookimpl
     def on_metrics(self, metrics: Mapping[str, float], stage: str) -> None:
-        for name, value in metrics.items():
-            key = f"{stage}/{name}"
-            self._latest[key] = self._of_epoch[key] = value
+        named = {f"{stage}/{name}": value for name, value in metrics.items()}
+        self._latest |= named
+        self._of_epoch |= named
 
     @hookimpl(specname="on_iteration_end")
     def _at_iteration_end(self, run: Run, iteration: int, epoch: int) -> None:

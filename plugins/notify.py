@@ -5,11 +5,12 @@ from __future__ import annotations
 import logging
 import os
 import platform
+import re
 from collections.abc import Mapping, Sequence
-from datetime import timedelta
 from typing import Any
 
 from trainhooks import ConfigError, Relay, Run, hookimpl, require_extra
+from trainhooks.support import checked, describe, duration
 
 __all__ = ["Notify"]
 
@@ -17,6 +18,8 @@ START_SECONDS = 10.0
 _MAX_METRICS = 20
 _MAX_ERROR_CHARS = 500
 _KINDS = {"completed": "success", "stopped": "success", "interrupted": "warning", "failed": "failure"}
+# How chat services begin a mention. `recall@5` is none.
+_MENTION = r"(?i)(?<!\w)@|@(?=\D)|<(?=!|at\b|users/)"
 
 
 class Notify(Relay):
@@ -28,6 +31,7 @@ class Notify(Relay):
         deadline: For how many seconds after the end a message is tried.
     """
 
+    @checked
     def __init__(
         self,
         urls: str | Sequence[str] | None = None,
@@ -37,12 +41,9 @@ class Notify(Relay):
     ) -> None:
         require_extra("notify", "apprise")
         urls = urls or os.environ.get("APPRISE_URLS", "").split()
-        listed = [urls] if isinstance(urls, str) else urls
-        if not (isinstance(listed, Sequence) and listed and all(isinstance(url, str) for url in listed)):
-            raise ConfigError(
-                "notify needs Apprise URLs, as text or a list of text: set urls or APPRISE_URLS"
-            )
-        self._urls = list(listed)
+        if not urls:
+            raise ConfigError("notify needs Apprise URLs: set urls or APPRISE_URLS")
+        self._urls = [urls] if isinstance(urls, str) else list(urls)
         super().__init__(_Messenger, directory=journal_dir, deadline=deadline, start_timeout=START_SECONDS)
 
     def options_for_helper(self) -> dict[str, Any]:
@@ -59,11 +60,16 @@ class _Messenger:
         logging.getLogger("apprise").disabled = True  # its lines hold parts of the URLs
         self._waiting = {}
         for number, url in enumerate(apprise_credentials, 1):
-            self._waiting[number] = service = apprise.Apprise()
-            if not service.add(url):
+            service = apprise.Apprise(url)
+            if not service:
                 raise ConfigError(
                     f"Apprise cannot use URL {number}: check it against Apprise's list of services"
                 )
+            for destination in service:
+                # A service refuses a message that is too long, and by default Apprise sends it as it is.
+                if destination.overflow_mode == apprise.OverflowMode.UPSTREAM:
+                    destination.overflow_mode = apprise.OverflowMode.TRUNCATE
+            self._waiting[number] = service
         self._metrics: dict[tuple[str, str], float] = {}
 
     @hookimpl
@@ -80,7 +86,8 @@ class _Messenger:
 
     @hookimpl
     def on_run_end(self, run: Run, status: str, error: BaseException | None) -> None:
-        title, body = _utf8(f"{run.name or run.id[:8]}: {run.kind} {status}"), self._body(run, status, error)
+        title = _harmless(f"{run.name or run.id[:8]}: {run.kind} {status}")
+        body = _harmless(self._body(run, status, error))
         # When this is tried again, those who have the message do not get it twice.
         self._waiting = {
             number: service
@@ -91,13 +98,12 @@ class _Messenger:
             raise ConnectionError(f"the message did not reach URL {', '.join(map(str, self._waiting))}")
 
     def _body(self, run: Run, status: str, error: BaseException | None) -> str:
-        duration = timedelta(seconds=round(run.time - self._started))
         lines = [
             f"Run {run.id[:8]} on {platform.node()}: {status} at iteration {run.iteration:,}, "
-            f"epoch {run.epoch:,}, after {duration}."
+            f"epoch {run.epoch:,}, after {duration(run.time - self._started)}."
         ]
         if error is not None:
-            lines.append(f"{type(error).__name__}: {error}".removesuffix(": ")[:_MAX_ERROR_CHARS])
+            lines.append(describe(error)[:_MAX_ERROR_CHARS])
         elif status == "interrupted":
             lines.append("It gave no reason, so its process was most likely killed.")
         if run.stop_reason:
@@ -106,8 +112,9 @@ class _Messenger:
         lines += [f"{stage}/{name} = {self._metrics[stage, name]:.6g}" for stage, name in keys[:_MAX_METRICS]]
         if len(keys) > _MAX_METRICS:
             lines.append(f"and {len(keys) - _MAX_METRICS:,} more metrics")
-        return _utf8("\n".join(lines))
+        return "\n".join(lines)
 
 
-def _utf8(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
+def _harmless(text: str) -> str:
+    """An error may quote training data. A space of no width keeps an `@everyone` in it from ringing."""
+    return re.sub(_MENTION, "\\g<0>\u200b", text.encode(errors="backslashreplace").decode())

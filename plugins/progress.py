@@ -18,9 +18,8 @@ class Progress:
 
     def __init__(self) -> None:
         require_extra("progress", "tqdm")
-        self._bar: Any = None
-        self._shown: dict[str, float] = {}
-        if not (sys.stderr and sys.stderr.isatty()):
+        self._is_terminal = bool(sys.stderr and sys.stderr.isatty())
+        if not self._is_terminal:
             self._show = None  # type: ignore[assignment]  # merely listening would have every tensor read
 
     @hookimpl
@@ -30,36 +29,36 @@ class Progress:
         class Bar(tqdm):  # type: ignore[misc]
             monitor_interval = 0  # its thread would outlive the run
 
-        if run.kind == "fit" and sys.stderr and sys.stderr.isatty():
-            self._bar = Bar(initial=run.iteration, total=run.total_iterations, dynamic_ncols=True, miniters=1)
-            self._shown = {}
+        self._shown: dict[str, float] = {}
+        self._bar = Bar(
+            initial=run.iteration,
+            total=run.total_iterations,
+            disable=run.kind != "fit" or not self._is_terminal,
+            dynamic_ncols=True,
+            miniters=1,
+        )
 
     @hookimpl
     def on_epoch_start(self, epoch: int) -> None:
-        if self._bar is not None:
-            self._bar.set_description(f"epoch {epoch}", refresh=False)
+        self._bar.set_description(f"epoch {epoch}", refresh=False)
 
     @hookimpl(specname="on_metrics")
     def _show(self, metrics: Mapping[str, float], stage: str) -> None:
-        if self._bar is not None and stage != "system":
-            # The first two of each delivery, so that training leaves room for a validation.
-            for name, value in list(metrics.items())[:2]:
-                label = name if stage == "train" else f"{stage}/{name}"
-                if label.isprintable() and (label in self._shown or len(self._shown) < _MAX_METRICS_SHOWN):
-                    self._shown[label] = value
-            self._bar.set_postfix(self._shown, refresh=False)
+        # The first two of each delivery, so that training leaves room for a validation.
+        for name, value in list(metrics.items())[:2] if stage != "system" else ():
+            label = name if stage == "train" else f"{stage}/{name}"
+            if label.isprintable() and (label in self._shown or len(self._shown) < _MAX_METRICS_SHOWN):
+                self._shown[label] = value
+        self._bar.set_postfix(self._shown, refresh=False)
 
     @hookimpl
     def on_iteration_end(self, run: Run) -> None:
-        if self._bar is not None:
-            self._bar.total = run.total_iterations  # it may become known late
-            self._bar.update()
+        self._bar.total = run.total_iterations  # it may become known late
+        self._bar.update()
 
     @hookimpl
     def on_run_end(self) -> None:
-        bar, self._bar = self._bar, None
-        if bar is not None:
-            bar.close()
+        self._bar.close()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_bar": None}

@@ -11,49 +11,41 @@ from .._values.errors import ConfigError, suggest
 FORMAT_VERSION = 1
 MAX_BYTES = 1 << 20
 _SETTINGS = (
-    "version",
-    "plugins",
-    "options",
-    "params",
-    "log_every",
-    "sync_every",
-    "strict",
-    "name",
-    "average_metrics",
+    *("plugins", "options", "params", "name", "strict"),
+    *("log_every", "sync_every", "average_metrics", "exact_resume"),
 )
 
 
 def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The arguments of `Hooks` that a TOML file gives."""
     document = _parse(path)
-    tools = document.get("tool")
-    if isinstance(tools, dict) and "trainhooks" in tools:
-        document = _table(tools["trainhooks"], "tool.trainhooks")
-    elif tools is not None or os.path.basename(path) == "pyproject.toml":
-        raise ConfigError("there is no [tool.trainhooks] table: add one")
-    version = document.pop("version", FORMAT_VERSION)
+    if "tool" in document or os.path.basename(path) == "pyproject.toml":
+        document = _table(document.get("tool", {}), "tool").get("trainhooks")
+        if not isinstance(document, dict):
+            raise ConfigError("there is no [tool.trainhooks] table: add one")
+    settings = {"plugins": [], "params": {}, "options": {}, **upgrade(document)}
+    names = settings["plugins"]
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise ConfigError(
+            "'plugins' must be a list of names, like plugins = [\"gc\"]; options go in [options.gc]"
+        )
+    for key in settings:
+        if key not in _SETTINGS:
+            hint = f"Write [options.{key}] instead." if key in names else suggest(key, _SETTINGS)
+            raise ConfigError(f"unknown key {key!r}. {hint}")
+    _table(settings["params"], "params")
+    return settings
+
+
+def upgrade(document: dict[str, Any]) -> dict[str, Any]:
+    """A file of any released version as today's, without its `version`."""
+    version = document.get("version", FORMAT_VERSION)
     if version != FORMAT_VERSION or isinstance(version, bool):
         raise ConfigError(
             f"'version' is {version!r}, but this trainhooks reads config version {FORMAT_VERSION}: "
             f"correct it, or upgrade trainhooks"
         )
-    names = document.get("plugins", [])
-    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-        raise ConfigError(
-            "'plugins' must be a list of names, like plugins = [\"gc\"]; options go in [options.gc]"
-        )
-    for key in document:
-        if key not in _SETTINGS:
-            hint = f"Write [options.{key}] instead." if key in names else suggest(key, _SETTINGS)
-            raise ConfigError(f"unknown key {key!r}. {hint}")
-    options = _table(document.pop("options", {}), "options")
-    # Options may wait in the file for a plugin that only TRAINHOOKS_PLUGINS turns on.
-    return {
-        **document,
-        "params": _table(document.get("params", {}), "params"),
-        "plugins": names,
-        "options": {name: _table(table, f"options.{name}") for name, table in options.items()},
-    }
+    return {key: value for key, value in document.items() if key != "version"}
 
 
 def _table(value: object, key: str) -> dict[str, Any]:
@@ -62,19 +54,18 @@ def _table(value: object, key: str) -> dict[str, Any]:
     return value
 
 
-def _parse(path: str | os.PathLike[str]) -> dict[str, Any]:
+def _parse(path: str | os.PathLike[str]) -> Any:
     import json
     import tomllib
 
     try:
         with open(path, "rb") as file:
             raw = file.read(MAX_BYTES + 1)
+        if len(raw) > MAX_BYTES:
+            raise ConfigError("it is larger than 1 MiB, the limit for a config file: check the path")
+        return tomllib.loads(io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw)).read())
     except OSError as error:
         raise ConfigError(f"cannot be read ({error.strerror}): check the path") from error
-    if len(raw) > MAX_BYTES:
-        raise ConfigError("it is larger than 1 MiB, the limit for a config file: check the path")
-    try:
-        return tomllib.loads(io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw)).read())
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"line {line} is not UTF-8: save the file as UTF-8") from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -25,12 +26,11 @@ def require_extra(extra: str, *modules: str, package: str = "trainhooks") -> Non
 
     missing = [module for module in modules if module not in sys.modules and find_spec(module) is None]
     if missing:
-        error = ConfigError(
+        raise ConfigError(
             f"{', '.join(missing)} {'is' if len(missing) == 1 else 'are'} not installed. "
             f"Install the {extra!r} extra: "
             f'pip install "{package}[{extra}]" (in a checkout of {package}: pip install ".[{extra}]")'
-        )
-        raise error from MissingExtra(extra)
+        ) from MissingExtra(extra)
 
 
 class MissingExtra(ImportError):
@@ -60,9 +60,9 @@ class Installed:
 
     def build(self, name: str, options: Mapping[str, Any]) -> object:
         factory = self.factory(name)
-        check_options(f"plugin {name!r}", factory, options)
+        arguments = check_options(f"plugin {name!r}", factory, options)
         try:
-            return factory(**options)
+            return factory(**arguments)
         except ConfigError as error:
             if name in str(error).lower():
                 raise
@@ -70,12 +70,13 @@ class Installed:
 
     def name_of(self, plugin: object) -> str:
         """The entry-point name of a plugin's class or its nearest base, or else the class's own name."""
+        if isinstance(plugin, str | type):
+            return getattr(plugin, "__name__", str(plugin))
         for cls in type(plugin).__mro__:
-            for name, claims in self.claims.items():
-                for entry in claims:
-                    module = sys.modules.get(entry.value.partition(":")[0].strip())
-                    if module is not None and vars(module).get(entry.attr) is cls:
-                        return name
+            for entry in itertools.chain(*self.claims.values()):
+                # Only among the modules that are loaded, so that asking imports nothing.
+                if getattr(sys.modules.get(entry.module), "__dict__", {}).get(entry.attr) is cls:
+                    return entry.name
         return plugin.__name__ if inspect.ismodule(plugin) else type(plugin).__name__
 
 

@@ -18,11 +18,6 @@ HOOK_ARGUMENTS = {
     for name, spec in vars(specs).items()
     if hasattr(spec, "trainhooks_spec") and inspect.isfunction(spec)
 }
-# A plugin that was written before the other hooks existed may use their names for members of its own.
-_RESERVED = (
-    *("on_run_start", "on_params", "on_epoch_start", "on_metrics", "on_iteration_end", "on_epoch_end"),
-    *("on_checkpoint", "on_run_end", "read_dataset"),
-)
 
 
 class _Manager(pluggy.PluginManager):
@@ -37,12 +32,10 @@ class _Manager(pluggy.PluginManager):
 def register(plugins: Mapping[str, object]) -> pluggy.PluginManager:
     manager = _Manager("trainhooks")
     manager.add_hookspecs(specs)
-    listed = list(plugins.values())
-    for index, name in enumerate(plugins):
-        if listed[index] in listed[:index]:
-            raise ConfigError(f"plugin {name!r} equals an earlier one, which pluggy refuses: remove one")
     # pluggy calls the last registered first.
     for name, plugin in reversed(list(plugins.items())):
+        if manager.is_registered(plugin):
+            raise ConfigError(f"plugin {name!r} equals another one, which pluggy refuses: remove one")
         hooks_of(name, plugin, manager)
         try:
             manager.register(plugin, name)
@@ -72,8 +65,8 @@ def hooks_of(name: str, plugin: object, manager: pluggy.PluginManager) -> list[s
             found.append(hook)
         if slip:
             raise ConfigError(f"plugin {name!r}: {attribute} {slip}")
-    saves, loads = (callable(getattr(plugin, method, None)) for method in ("state_dict", "load_state_dict"))
-    if saves != loads:
+    saves = callable(getattr(plugin, "state_dict", None))
+    if saves != callable(getattr(plugin, "load_state_dict", None)):
         missing = "load_state_dict(state)" if saves else "state_dict()"
         raise ConfigError(f"plugin {name!r} has only half of what a resume needs: add {missing}")
     if not found and not saves:
@@ -92,19 +85,16 @@ def _slip_in_name(name: str) -> str:
 
 
 def _slip_without_mark(plugin: object, attribute: str) -> str | None:
-    if attribute not in _RESERVED and not attribute.startswith("on_"):
-        return None
-    member = inspect.getattr_static(plugin, attribute, None)
-    is_method = inspect.isroutine(member)
-    if attribute in _RESERVED:
-        if is_method:
-            return "would never be called: put @hookimpl above it"
-        return "is the name of a hook, but this attribute is not a method marked @hookimpl: rename it"
     from difflib import get_close_matches
 
-    nearest = get_close_matches(attribute, _RESERVED, n=1, cutoff=0.85)
-    if is_method and nearest:
-        return f"would never be called: name it {nearest[0]} and put @hookimpl above it, or rename it"
+    is_method = inspect.isroutine(inspect.getattr_static(plugin, attribute, None))
+    if attribute in HOOK_ARGUMENTS:
+        if is_method:
+            return "would never be called: put @hookimpl above it, or rename it"
+        return "is the name of a hook, but this attribute is not a method marked @hookimpl: rename it"
+    may_be_misspelled = is_method and attribute.startswith("on_")
+    for nearest in get_close_matches(attribute, HOOK_ARGUMENTS, cutoff=0.85) if may_be_misspelled else ():
+        return f"would never be called: name it {nearest} and put @hookimpl above it, or rename it"
     return None
 
 
@@ -118,12 +108,10 @@ def _slip_in_implementation(
         return "would never be awaited: remove async"
     if inspect.isgeneratorfunction(function) != bool(marks.get("wrapper")):
         return "needs both @hookimpl(wrapper=True) and a yield, or neither"
-    parameters = parameters_of(function)
-    if inspect.ismethod(function):
-        first = next(iter(parameters_of(function.__func__)), "")
-        if first in offered:
-            return f"would get the plugin itself as {first!r}: add self before it"
-    for name, parameter in parameters.items():
+    first = next(iter(parameters_of(function.__func__)), "") if inspect.ismethod(function) else ""
+    if first in offered:
+        return f"would get the plugin itself as {first!r}: add self before it"
+    for name, parameter in parameters_of(function).items():
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             return f"would get nothing in {parameter}: name the arguments it needs, from {', '.join(offered)}"
         if name not in offered:

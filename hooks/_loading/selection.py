@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -32,7 +33,7 @@ def activate(
             raise ConfigError(
                 f"[options.{name}] names no installed plugin. {suggest(name, installed.claims)}"
             )
-    names = [_name_of(item, installed) for item in listed]
+    names = list(map(installed.name_of, listed))
     added = [name for name in dict.fromkeys(added) if name not in names]
     for name in disabled:
         if name not in installed.claims and name not in names + added:
@@ -43,19 +44,11 @@ def activate(
             continue
         if name in active and (isinstance(item, str) or any(item is other for other in active.values())):
             raise ConfigError(f"plugin {name!r} is listed twice: remove one")
-        key, copies = name, 1
-        while key in active:
-            copies += 1
-            key = f"{name}-{copies}"
+        numbered = (f"{name}-{number}" for number in itertools.count(2))
+        key = next(key for key in itertools.chain([name], numbered) if key not in active)
         active[key] = installed.build(name, options.get(name, {})) if isinstance(item, str) else item
     return active
 
 
 def _names_in(variable: str) -> list[str]:
     return [name.strip() for name in os.environ.get(variable, "").split(",") if name.strip()]
-
-
-def _name_of(item: object, installed: Installed) -> str:
-    if isinstance(item, str):
-        return item
-    return item.__name__ if isinstance(item, type) else installed.name_of(item)

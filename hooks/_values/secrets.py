@@ -35,6 +35,8 @@ _PLACES = (
     (rf"""{_NAME}(?:=['"]?|['"]: ?['"])""", rf"{_QUOTED}|[^\s'\",;&)]{{6,}}"),
     (r"\b", r"hf_[a-z0-9]{30,}"),
 )
+# Every place above has one of these. Most text has none, and is spared the slower search.
+_SIGNS = "://|token|key|pass|secret|sig|credential|authorization|bearer|apprise|hooks[./]|curl |hf_"
 
 
 def is_secret_name(name: str) -> bool:
@@ -50,6 +52,6 @@ def redact(text: str) -> str:
         for secret in re.split(r"[\s,]+", value) if name == "APPRISE_URLS" else [value]:
             if len(secret) >= _SHORTEST_SECRET and secret in text and is_secret_name(name):
                 text = text.replace(secret, MASK)
-    for before, secret in _PLACES:
+    for before, secret in _PLACES if re.search(_SIGNS, text.lower()) else ():
         text = re.sub(rf"(?i)({before})(?:{secret})", rf"\1{MASK}", text)
     return text

@@ -53,7 +53,7 @@ GC = 'plugins = ["gc"]\n[options.gc]\n'
         (GC + "evry = 2", "no option 'evry'. Did you mean 'every'"),
         (GC + 'freeze = "false"', "'gc': 'freeze' must be true or false, not 'false'"),
         (GC + "every = 2.5", "'gc': 'every' must be a whole number.*, not 2.5"),
-        (GC + 'trigger = "step"', "no trigger 'step'"),
+        (GC + 'trigger = "step"', "'trigger' must be one of epoch.*not 'step'"),
         ('plugins = ["gc"', "not valid TOML"),
         ('\nparams.name = "café"'.encode("cp1252"), "line 2 is not UTF-8"),
         ("a = " + "[" * 5000 + "]" * 5000, "nested too deeply"),

@@ -27,6 +27,8 @@ def plugin_with(body):
     ("body", "fix"),
     [
         ("def on_epoch_end(self): ...", "put @hookimpl above it"),
+        ("def on_gradients(self): ...", "put @hookimpl above it"),
+        ("def on_gradient(self): ...", "name it on_gradients"),
         ("def on_epoch_ended(self): ...", "name it on_epoch_end"),
         ("@hookimpl|def on_epoch_edn(self): ...", "Did you mean 'on_epoch_end'"),
         ("@hookimpl|def on_epoch_end(self, *, epoch): ...", r"remove the \*"),

@@ -67,7 +67,7 @@ def test_triggers(trigger, every, expected, collections):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"trigger": "step"}, "The choices are: epoch, iteration, run_start"),
+        ({"trigger": "step"}, "must be one of epoch, iteration, run_start"),
         ({"every": 0}, "'every' must be"),
         ({"log_level": "loud"}, r"debug \(10\)"),
     ],

@@ -9,7 +9,7 @@ import pytest
 from tests.journal.jobs import fit
 from tests.support.processes import run_python
 from tests.support.tracking import delivery_of, printed_command, run_command, wait_until
-from trainhooks import ConfigError
+from trainhooks import ConfigError, Hooks
 from trainhooks.plugins.notify import Notify
 
 pytestmark = pytest.mark.slow
@@ -74,6 +74,18 @@ def test_each_url_gets_the_error_once_and_no_url_is_shown_or_stored(webhook, cap
     webhook.refused.clear()
     run_command(printed_command(caplog), env={**os.environ, "APPRISE_URLS": f"{webhook.url}/swordfish"})
     assert [message["path"] for message in webhook.heard] == ["/open", "/swordfish"]
+
+
+def test_a_message_fits_its_service_and_mentions_nobody(webhook):
+    port = webhook.server_port
+    hooks = Hooks([Notify([f"mmost://127.0.0.1:{port}/hook"])], name="@here")  # which takes 4,000 characters
+    with pytest.raises(ValueError), hooks.loop() as loop:
+        loop.log_metrics({"recall@5": 1} | {f"{number}" * 500: 1 for number in range(19)})
+        raise ValueError("in the text: @everyone <!channel> <@123> <at>me</at>")
+    (message,) = webhook.heard
+    assert 3_000 < len(message["text"]) <= 4_000
+    assert all(part in message["text"] for part in ("ValueError", "everyone", "recall@5"))
+    assert not any(part in message["text"] for part in ("@here", "@everyone", "<!", "<@1", "<at"))
 
 
 def test_a_wrong_url_fails_the_start_without_being_shown(monkeypatch):
