@@ -14,14 +14,17 @@ import click
 
 from trainhooks._journal.format import encode_param
 from trainhooks._journal.history import JobScan
-from trainhooks._journal.lineage import Job, Lineage
-from trainhooks._values.errors import suggest
+from trainhooks._journal.lineage import Job
+from trainhooks._journal.scan import SeriesKey
+from trainhooks.support import direction_of, suggest
 
 from ._summary import labels_for, summarize
 from ._terminal import (
     check_patterns,
+    differing_params,
     echo_table,
     is_chosen,
+    jobs_in,
     journals_argument,
     metric_option,
     printable,
@@ -52,9 +55,7 @@ def compare(
     """
     if as_json and as_csv:
         raise click.UsageError("choose --json or --csv, not both")
-    rows = [_Row(job) for job in Lineage(journals).jobs()]
-    if not rows:
-        raise click.ClickException("there are no runs in these journals")
+    rows = list(map(_Row, jobs_in(journals)))
     labels = labels_for(key for row in rows for key in row.series)
     check_patterns(patterns, labels)
     shown = {
@@ -62,47 +63,33 @@ def compare(
         for key, label in labels.items()
         if (patterns or key[0] != "system") and is_chosen(key, patterns)
     }
-    names = dict.fromkeys(name for row in rows for name in row.params)
-    differing = [name for name in names if len({repr(row.params.get(name, ...)) for row in rows}) > 1]
+    differing = differing_params([row.params for row in rows])
+    metrics = {
+        f"{label} {which}": (key, which)
+        for key, label in shown.items()
+        for which in (("last", "best") if direction_of(key[1]) else ("last",))
+    }
+    for row in rows:
+        row.fill(differing, metrics)
+    headings = list(rows[0].cells)
 
-    directions = {key: series.direction for row in rows for key, series in row.series.items()}
-    columns: dict[str, list[Any]] = {name: [row.facts[name] for row in rows] for name in rows[0].facts}
-    highest_first = set()
-    for key, label in shown.items():
-        for which in ("last", "best") if directions[key] else ("last",):
-            points = (getattr(row.series.get(key), which, None) for row in rows)
-            columns[f"{label} {which}"] = [point and point.value for point in points]
-            if directions[key] == "highest":
-                highest_first.add(f"{label} {which}")
-    params = {f"params/{n}" if n in columns else n: [row.params.get(n) for row in rows] for n in differing}
-    columns = {**{name: columns[name] for name in rows[0].facts}, **params, **columns}
-
-    places = list(range(len(rows)))
-    if order is None:
-        places.sort(reverse=reverse)
-    else:
-        column = next((name for name in (order, f"{order} best", f"{order} last") if name in columns), None)
+    if order is not None:
+        column = next((name for name in (order, f"{order} best", f"{order} last") if name in headings), None)
         if column is None:
-            hint = suggest(order, list(columns)[:100])
+            hint = suggest(order, headings[:100])
             raise click.BadParameter(printable(f"there is no column {order!r}. {hint}"), param_hint="--sort")
-        places = _sorted(columns[column], descending=reverse != (column in highest_first))
+        highest_first = column in metrics and direction_of(metrics[column][0][1]) == "max"
+        rows = _sorted(rows, column, descending=reverse != highest_first)
+    elif reverse:
+        rows.reverse()
 
     if as_json:
-        listed = [
-            {
-                **row.facts,
-                "params": encode_param({name: row.params[name] for name in differing if name in row.params}),
-                "metrics": [row.series[key].as_json() for key in shown if key in row.series],
-            }
-            for row in (rows[place] for place in places)
-        ]
-        click.echo(json.dumps(listed, indent=2))
+        click.echo(json.dumps([row.as_json(differing, shown) for row in rows], indent=2))
     elif as_csv:
-        _echo_csv([list(columns), *([cells[place] for cells in columns.values()] for place in places)])
+        _echo_csv([headings, *(row.cells.values() for row in rows)])
     else:
-        columns["job_id"] = [job_id[:8] for job_id in columns["job_id"]]
-        body = ([_brief(cells[place]) for cells in columns.values()] for place in places)
-        echo_table([list(columns), *body], indent="")
+        body = ({**row.cells, "job_id": row.cells["job_id"][:8]}.values() for row in rows)
+        echo_table([headings, *(list(map(_brief, cells)) for cells in body)], indent="")
 
 
 class _Row:
@@ -118,20 +105,34 @@ class _Row:
             "iteration": scan.tip.latest["iteration"],
         }
 
+    def fill(self, params: list[str], metrics: dict[str, tuple[SeriesKey, str]]) -> None:
+        """Make a cell for each fact, each of these params, and each metric's last or best value."""
+        self.cells: dict[str, Any] = dict(self.facts)
+        for name in params:
+            self.cells[f"params/{name}" if name in self.facts or name in metrics else name] = self.params.get(
+                name
+            )
+        for heading, (key, which) in metrics.items():
+            point = getattr(self.series.get(key), which, None)
+            self.cells[heading] = point and point.value
 
-def _sorted(cells: list[Any], *, descending: bool) -> list[int]:
-    """The rows' places, with numbers before text. What is missing or NaN comes last, either way."""
+    def as_json(self, params: list[str], metrics: Iterable[SeriesKey]) -> dict[str, Any]:
+        return {
+            **self.facts,
+            "params": encode_param({name: self.params[name] for name in params if name in self.params}),
+            "metrics": [self.series[key].as_json() for key in metrics if key in self.series],
+        }
 
-    def key(place: int) -> tuple[bool, Any]:
-        cell = cells[place]
+
+def _sorted(rows: list[_Row], column: str, *, descending: bool) -> list[_Row]:
+    """Numbers come before text. What is missing or NaN comes last, either way."""
+
+    def value(row: _Row) -> tuple[bool, Any]:
+        cell = row.cells[column]
         return (False, cell) if isinstance(cell, int | float) else (True, _text(cell))
 
-    void = [cell is None or (isinstance(cell, float) and math.isnan(cell)) for cell in cells]
-    places = range(len(cells))
-    return [
-        *sorted((p for p in places if not void[p]), key=key, reverse=descending),
-        *(p for p in places if void[p]),
-    ]
+    void = [row for row in rows if _text(row.cells[column]) in ("null", "NaN")]
+    return sorted((row for row in rows if row not in void), key=value, reverse=descending) + void
 
 
 def _text(cell: Any) -> str:
@@ -142,7 +143,7 @@ def _brief(cell: Any) -> str:
     return "-" if cell is None else f"{cell:.6g}" if isinstance(cell, float) else _text(cell)
 
 
-def _echo_csv(rows: Iterable[list[Any]]) -> None:
+def _echo_csv(rows: Iterable[Iterable[Any]]) -> None:
     def safe(cell: Any) -> str:
         text = "" if cell is None else printable(_text(cell))
         is_number = type(cell) is int or (type(cell) is float and math.isfinite(cell))

@@ -15,9 +15,9 @@ from trainhooks import ConfigError, redact
 from trainhooks._journal.format import encode_param
 from trainhooks._loading.discovery import Installed, MissingExtra, load
 from trainhooks._loading.registry import HOOK_ARGUMENTS, hooks_of, register
-from trainhooks._values.errors import describe
 from trainhooks._values.options import options_of
 from trainhooks._values.params import flatten_params
+from trainhooks.support import describe
 
 from ._terminal import echo_table, printable
 
@@ -42,8 +42,11 @@ def plugins(as_json: bool) -> None:
             name + (" (required)" if option["required"] else f"={json.dumps(option['default'])}")
             for name, option in plugin["options"].items()
         ]
-        rows = [("hooks", ", ".join(plugin["hooks"])), ("options", ", ".join(options))]
-        rows.append(("missing" if plugin["missing_extra"] else "error", plugin["error"]))
+        rows = [
+            ("hooks", ", ".join(plugin["hooks"])),
+            ("options", ", ".join(options)),
+            ("missing" if plugin["missing_extra"] else "error", plugin["error"]),
+        ]
         echo_table(row for row in rows if row[1])
         click.echo()
 
@@ -74,8 +77,7 @@ def _examine(entry: EntryPoint, claimants: int) -> dict[str, Any]:
             implemented = hooks_of(entry.name, instance, register({}))
             plugin["hooks"] = [hook for hook in HOOK_ARGUMENTS if hook in implemented]
     except (Exception, SystemExit) as error:
-        if isinstance(error.__cause__, MissingExtra):
-            plugin["missing_extra"] = str(error.__cause__)
+        plugin["missing_extra"] = str(error.__cause__) if isinstance(error.__cause__, MissingExtra) else None
         plugin["error"] = redact(str(error) if isinstance(error, ConfigError) else describe(error))
     return plugin
 

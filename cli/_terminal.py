@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 import click
 
-from trainhooks._journal.lineage import journals_in
+from trainhooks import JournalError
+from trainhooks._journal.lineage import Job, Lineage, journals_in
 from trainhooks._journal.scan import SeriesKey
-from trainhooks._values.errors import suggest
+from trainhooks.support import suggest
 
 
 def printable(text: str) -> str:
@@ -42,13 +43,31 @@ def is_chosen(key: SeriesKey, patterns: Sequence[str]) -> bool:
     return not patterns or any(name == one or fnmatchcase(name, one) for one in patterns for name in names)
 
 
-def check_patterns(patterns: Sequence[str], labels: dict[SeriesKey, str]) -> None:
+def check_patterns(patterns: Sequence[str], labels: dict[SeriesKey, str], option: str = "--metric") -> None:
     for pattern in patterns:
         if not any(is_chosen(key, [pattern]) for key in labels):
             hint = suggest(pattern, list(labels.values())[:100])
-            raise click.BadParameter(
-                printable(f"no metric matches {pattern!r}. {hint}"), param_hint="--metric"
-            )
+            raise click.BadParameter(printable(f"no metric matches {pattern!r}. {hint}"), param_hint=option)
+
+
+def jobs_in(journals: Iterable[Path]) -> list[Job]:
+    """The jobs in these files. One that is no journal, such as a data set, is left out with a warning."""
+    readable = []
+    for path in journals:
+        try:
+            readable += [run.path for run in Lineage([path]).runs.values()]
+        except JournalError as error:
+            warn(f"a file is left out: {error}")
+    jobs = Lineage(readable).jobs()
+    if not jobs:
+        raise click.ClickException("there are no runs in these journals")
+    return jobs
+
+
+def differing_params(params: Sequence[Mapping[str, object]]) -> list[str]:
+    """The names that do not have the same value in all these jobs."""
+    names = dict.fromkeys(name for one in params for name in one)
+    return [name for name in names if len({repr(one.get(name, ...)) for one in params}) > 1]
 
 
 def _expand(context: click.Context, parameter: click.Parameter, paths: tuple[Path, ...]) -> list[Path]:
