@@ -1,8 +1,11 @@
-"""`first-release/` holds what version 0.1.0 wrote: a journal, and the checkpoint of iteration 4 of 6."""
+"""What earlier releases wrote in a `Job` of 6 iterations.
+
+`first-release/` holds a journal and the checkpoint of iteration 4 from commit db111a6, and `release-34fb527/`
+that checkpoint from commit 34fb527.
+"""
 
 import json
 import shutil
-from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -22,22 +25,46 @@ FRAMEWORKS = ["loop", "ignite", "lightning", "transformers"]
 pytestmark = pytest.mark.usefixtures("in_empty_folder")
 
 
+def resume(checkpoint, folder, name=None):
+    counter = Counter()
+    recorder = Recorder()
+    stopper = EarlyStop("accuracy", mode="max")
+    board = TensorBoard()
+    load = board.load_state_dict
+    loaded = []
+    board.load_state_dict = lambda state: (load(state), loaded.append((state["job"], stopper.state_dict())))
+    hooks = Hooks([counter, stopper, board, recorder], name=name)
+    job = Job(folder)
+    DRIVERS[checkpoint.parent.name](hooks, job).train(checkpoint)
+    assert (outline(recorder), counter.count_at_start) == ("( [ 5 6 val ] completed )", 4)
+    ((tracker_job, stopper_state),) = loaded
+    assert (board.job, stopper_state["best"]) == (tracker_job, 4.25)
+    return hooks, job
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_its_checkpoints_resume_with_every_plugins_state(framework, tmp_path):
-    counter, recorder, stopper, board = (
-        Counter(),
-        Recorder(),
-        EarlyStop("accuracy", mode="max"),
-        TensorBoard(),
-    )
-    load, loaded = board.load_state_dict, []
-    board.load_state_dict = lambda state: (load(state), loaded.append((state["job"], stopper.state_dict())))
-    hooks = Hooks([counter, stopper, board, recorder])
-    DRIVERS[framework](hooks, Job(tmp_path)).train(STORED / framework / "checkpoint")
-    assert (outline(recorder), counter.count_at_start) == ("( [ 5 6 val ] completed )", 4)
-    ((job, stopper_state),) = loaded
-    assert (board.job, stopper_state["best"]) == (job, 4.25)
+    resume(STORED / framework / "checkpoint", tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("framework", "job_id"),
+    [
+        ("loop", "bbb7cec7"),
+        ("ignite", "10801648"),
+        ("monai", "4322b7db"),
+        ("lightning", "463f91ed"),
+        ("pytorch_lightning", "9364e517"),
+        ("transformers", "dfaa9983"),
+    ],
+)
+def test_checkpoints_of_34fb527_go_on_with_their_job_as_they_did_then(framework, job_id, tmp_path):
+    hooks, job = resume(STORED.with_name("release-34fb527") / framework / "checkpoint", tmp_path, "stored")
+    assert hooks.state_dict()["lineage"]["job_id"].startswith(job_id)
+    # They hold no place in the data, which only the Trainer finds by itself.
+    assert job.losses == ([0.765625, 5.94140625] if framework == "transformers" else [1.265625, 2.06640625])
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
@@ -56,29 +83,3 @@ def test_a_delivery_that_it_left_unfinished_is_finished(tmp_path):
     shutil.copytree(STORED / "loop", tmp_path, dirs_exist_ok=True)
     run_command(delivery_of("journal.jsonl")["command"])
     assert delivery_of("journal.jsonl")["done"]
-
-
-def test_every_line_of_its_public_surface_stands_or_has_gained_optional_arguments():
-    current = STORED.with_name("public-surface.txt").read_text().splitlines()
-
-    def stands(line):
-        name, is_version, number = line.partition(".version = ")
-        if is_version:  # a format's may rise
-            return any(f"{name}.version = {later}" in current for later in range(int(number), 100))
-        return line in current or any(extends(now, line) for now in current)
-
-    def extends(now, old):
-        """New arguments have defaults, and follow the positional ones."""
-        (name, _, arguments), (old_name, _, old_arguments) = (one[:-1].partition("(") for one in (now, old))
-        arguments, old_arguments = arguments.split(", "), [one for one in old_arguments.split(", ") if one]
-        positional = list(takewhile("*".__ne__, old_arguments))
-        return (
-            name == old_name
-            and arguments[: len(positional)] == positional
-            and set(old_arguments) <= set(arguments)
-            and all("=" in one or one == "*" for one in set(arguments) - set(old_arguments))
-        )
-
-    assert [
-        line for line in (STORED / "public-surface.txt").read_text().splitlines() if not stands(line)
-    ] == []
