@@ -17,8 +17,6 @@ from trainhooks.support import suggest
 
 def printable(text: str) -> str:
     """`text` with escape sequences, line breaks and other control characters spelled out."""
-    if text.isprintable():
-        return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 

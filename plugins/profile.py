@@ -31,7 +31,7 @@ class Profile:
 
     @checked
     def __init__(
-        self, start: Count | None = 10, iterations: Count = 5, signals: Collection[str | int] | str = ()
+        self, start: Count | None = 10, iterations: Count = 5, signals: Collection[Any] | str = ()
     ) -> None:
         self._start = start
         self._iterations = iterations

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -20,17 +19,8 @@ HOOK_ARGUMENTS = {
 }
 
 
-class _Manager(pluggy.PluginManager):
-    def parse_hookimpl_opts(self, plugin: object, name: str) -> pluggy.HookimplOpts | None:
-        """Older pluggy reads every attribute, and a property may open a connection."""
-        member = inspect.getattr_static(plugin, name, None)
-        if inspect.isdatadescriptor(member) or isinstance(member, functools.cached_property):
-            return None
-        return super().parse_hookimpl_opts(plugin, name)
-
-
 def register(plugins: Mapping[str, object]) -> pluggy.PluginManager:
-    manager = _Manager("trainhooks")
+    manager = pluggy.PluginManager("trainhooks")
     manager.add_hookspecs(specs)
     # pluggy calls the last registered first.
     for name, plugin in reversed(list(plugins.items())):
@@ -92,10 +82,14 @@ def _slip_without_mark(plugin: object, attribute: str) -> str | None:
         if is_method:
             return "would never be called: put @hookimpl above it, or rename it"
         return "is the name of a hook, but this attribute is not a method marked @hookimpl: rename it"
-    may_be_misspelled = is_method and attribute.startswith("on_")
-    for nearest in get_close_matches(attribute, HOOK_ARGUMENTS, cutoff=0.85) if may_be_misspelled else ():
-        return f"would never be called: name it {nearest} and put @hookimpl above it, or rename it"
-    return None
+    nearest = (
+        is_method and attribute.startswith("on_") and get_close_matches(attribute, HOOK_ARGUMENTS, 1, 0.85)
+    )
+    return (
+        f"would never be called: name it {nearest[0]} and mark it @hookimpl, or rename it"
+        if nearest
+        else None
+    )
 
 
 def _slip_in_implementation(

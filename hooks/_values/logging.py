@@ -73,22 +73,19 @@ def _wrap(name: str) -> BoundLogger:
         structlog.processors.format_exc_info,
         _render,
     ]
-    return cast("BoundLogger", structlog.stdlib.BoundLogger(logging.getLogger(name), processors, {}))
+    return structlog.stdlib.BoundLogger(logging.getLogger(name), processors, {})
 
 
 def _render(logger: object, method: str, fields: Mapping[str, Any]) -> str:
-    pairs = [f"{_show(key)}={_show(value)}" for key, value in _flatten(fields)]
+    # A mapping's entries become fields, so that a metric may be named `event` or `epoch`.
+    pairs = [
+        f"{_show(name)}={_show(item)}"
+        for key, value in fields.items()
+        if key not in ("event", "exception")
+        for name, item in (value.items() if isinstance(value, Mapping) else [(key, value)])
+    ]
     line = " ".join([str(fields.get("event", "")), *pairs])
     return redact(f"{line}\n{fields['exception']}" if "exception" in fields else line)
-
-
-def _flatten(fields: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    """A mapping's entries become fields, so that a metric may be named `event` or `epoch`."""
-    pairs: list[tuple[str, Any]] = []
-    for key, value in fields.items():
-        if key not in ("event", "exception"):
-            pairs += value.items() if isinstance(value, Mapping) else [(key, value)]
-    return pairs
 
 
 def _show(value: object) -> str:
