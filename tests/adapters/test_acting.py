@@ -199,7 +199,7 @@ def sharded_gradients_have_the_norm_of_the_whole(job):
     optimizer, recorder = job.optimizer(model), Recorder(all_ranks=True)
     with Hooks(["grad-norm", recorder], strict=True).loop(model=model, optimizers=[optimizer]) as loop:
         for number, batch in loop.iterations(enumerate(job.batches(), 1)):
-            loss = job.step(model, optimizer, job.scaler(), batch, number, loop.gradients_ready)
+            loss = job.train_on(model, optimizer, job.scaler(), batch, number, loop.gradients_ready)
             loop.log_metrics({"loss": loss, "spread": model.layers[2].bias})
     expected = by_hand(dataclasses.replace(job, epochs=1), "loop")["norms"]
     torch.testing.assert_close(recorder.series("grad_norm", "system"), expected, rtol=1e-4, atol=0)

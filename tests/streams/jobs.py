@@ -1,12 +1,13 @@
-"""One training job under each framework, which can save after every batch and resume from any of them."""
+"""A job that trains on a stream, saves after every batch and can resume from any of them."""
 
-import os
+import functools
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
 from tests.streams.data import streamed
+from tests.support.frameworks import DRIVERS, BaseJob
 from trainhooks import Hooks
 
 
@@ -39,8 +40,8 @@ class Job:
         return {"seen": model.seen, "weights": model.linear.weight.tolist(), "validated": model.validated}
 
     def checkpoint(self, iteration):
-        prefix = "checkpoint-" if self.framework == "transformers" else ""
-        return f"{self.folder}/{prefix}{iteration}{'.ckpt' if self.framework == 'lightning' else ''}"
+        names = {"loop": "{}.pt", "ignite": "checkpoint_{}.pt", "lightning": "{}.ckpt"}
+        return f"{self.folder}/{names.get(self.framework, 'checkpoint-{}').format(iteration)}"
 
 
 class Model(torch.nn.Module):
@@ -53,94 +54,43 @@ class Model(torch.nn.Module):
         self.seen.append(id.tolist())
         return {"loss": (self.linear(x).squeeze(1) - id % 3).pow(2).mean()}
 
-    def optimizer(self):
-        return torch.optim.SGD(self.parameters(), lr=0.05, momentum=0.9)
+
+@dataclass
+class _OnBatches(BaseJob):
+    """What the drivers need to know of a `Job`."""
+
+    batches: object = None
+    validation: object = None
+
+    def loader(self):
+        return self.batches
+
+    def validation_loader(self):
+        return self.validation
+
+    def optimizer(self, model):
+        return torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+
+    def score(self, model, batch):
+        if batch["id"][0] == 0:
+            model.validated.append(0)
+        model.validated[-1] += len(batch["id"])
+        return {}
 
 
-def step(model, optimizer, batch):
-    optimizer.zero_grad()
-    model(**batch)["loss"].backward()
-    if torch.distributed.is_initialized():
-        for parameter in model.parameters():
-            torch.distributed.all_reduce(parameter.grad)
-    optimizer.step()
+def _driver(framework, job, hooks, model, batches, validation, settings, **options):
+    own = _OnBatches(Path(job.folder), job.epochs, batches=batches, validation=validation, save=1, **settings)
+    return DRIVERS[framework](hooks, own, model=model, **options)
 
 
-def is_first_rank():
-    return os.environ.get("RANK", "0") == "0"
-
-
-def run_loop(job, hooks, model, batches, validation):
-    optimizer = model.optimizer()
-    parts = {"model": model, "optimizer": optimizer, "hooks": hooks}
-    if job.resume:
-        for name, state in torch.load(job.resume, weights_only=True).items():
-            parts[name].load_state_dict(state)
-    with hooks.loop() as loop:
-        for _ in loop.epochs(job.epochs):
-            for batch in loop.iterations(batches):
-                step(model, optimizer, batch)
-                if validation:
-                    model.validated.append(sum(len(one["id"]) for one in validation))
-                state = {name: part.state_dict() for name, part in parts.items()}
-                if is_first_rank():
-                    torch.save(state, job.checkpoint(loop.run.iteration))
-                if loop.run.iteration == job.stop_at:
-                    return
-
-
-def run_ignite(job, hooks, model, batches, validation):
-    from ignite.engine import Engine, Events
-    from ignite.handlers import Checkpoint
-
-    from trainhooks.adapters.ignite import IgniteAdapter
-
-    optimizer = model.optimizer()
-    engine = Engine(lambda engine, batch: step(model, optimizer, batch))
-    parts = {"model": model, "optimizer": optimizer, "engine": engine, "hooks": hooks}
-
-    # Added before the adapter, so that it saves before the adapter hears of the batch.
-    @engine.on(Events.ITERATION_COMPLETED)
-    def save():
-        if validation:
-            sizes = []
-            Engine(lambda _, batch: sizes.append(len(batch["id"]))).run(validation)
-            model.validated.append(sum(sizes))
-        state = {name: part.state_dict() for name, part in parts.items()}
-        if is_first_rank():
-            torch.save(state, job.checkpoint(engine.state.iteration))
-        if engine.state.iteration == job.stop_at:
-            engine.terminate()
-
-    IgniteAdapter(hooks).attach(engine)
-    if job.resume:
-        Checkpoint.load_objects(parts, torch.load(job.resume, weights_only=True))
-    if not job.resume or engine.state.iteration < job.epochs * engine.state.epoch_length:
-        engine.run(batches, max_epochs=job.epochs, **job.options)
+def _run_by_hand(framework, job, hooks, model, batches, validation, **options):
+    settings = {"validate": 1 if validation else None, "stop_natively_at": job.stop_at}
+    driver = _driver(framework, job, hooks, model, batches, validation, settings, **options, **job.options)
+    driver.train(job.resume)
 
 
 def run_lightning(job, hooks, model, batches, validation):
-    import lightning.pytorch as pl
     from lightning.pytorch.callbacks import ModelCheckpoint
-
-    from trainhooks.adapters.lightning import LightningAdapter
-
-    class Module(pl.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.model = model
-
-        def training_step(self, batch):
-            return model(**batch)["loss"]
-
-        def on_validation_start(self):
-            model.validated.append(0)
-
-        def validation_step(self, batch):
-            model.validated[-1] += len(batch["id"])
-
-        def configure_optimizers(self):
-            return model.optimizer()
 
     options = dict(job.options)
     when = options.pop("save", "batch")
@@ -152,53 +102,26 @@ def run_lightning(job, hooks, model, batches, validation):
         enable_version_counter=False,
         every_n_train_steps=1 if when == "batch" else None,
     )
-    ranks = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
-    trainer = pl.Trainer(
-        max_epochs=job.epochs,
-        max_steps=job.stop_at or options.pop("max_steps", -1),
-        callbacks=[saver],
-        logger=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-        accelerator="cpu",
-        devices=ranks,
-        strategy="ddp" if ranks > 1 else "auto",
-        **options,
-    )
-    LightningAdapter(hooks).attach(
-        trainer, save_at_stop=f"{job.folder}/stop.ckpt" if when == "stop" else None
-    )
-    trainer.fit(Module(), batches, validation, ckpt_path=job.resume)
+    settings = {"batch_limit": job.stop_at or options.pop("max_steps", None)}
+    options |= {"callbacks": [saver], "num_sanity_val_steps": 2}
+    driver = _driver("lightning", job, hooks, model, batches, validation, settings, **options)
+    if when == "stop":
+        driver.adapter.attach(driver.native, save_at_stop=f"{job.folder}/stop.ckpt")
+    driver.train(job.resume)
     if when == "end":
-        trainer.save_checkpoint(job.checkpoint(trainer.global_step))
+        driver.native.save_checkpoint(job.checkpoint(driver.native.global_step))
 
 
 def run_transformers(job, hooks, model, batches, validation):
-    from transformers import Trainer, TrainingArguments
-
-    from trainhooks.adapters.transformers import TransformersAdapter
-
-    class StreamTrainer(Trainer):
-        def get_train_dataloader(self):
-            return batches
-
-    arguments = TrainingArguments(
-        job.folder,
-        num_train_epochs=job.epochs,
-        ignore_data_skip=True,
-        save_steps=1,
-        use_cpu=True,
-        disable_tqdm=True,
-        **job.options,
-    )
-    trainer = StreamTrainer(model, arguments)
-    TransformersAdapter(hooks).attach(trainer)
-    trainer.train(resume_from_checkpoint=job.resume)
+    options = {"ignore_data_skip": True, "lr_scheduler_type": "linear", "logging_steps": 500, **job.options}
+    driver = _driver("transformers", job, hooks, model, batches, None, {"validate": None}, **options)
+    driver.train(job.resume)
 
 
 RUNNERS = {
-    "loop": run_loop,
-    "ignite": run_ignite,
+    "loop": functools.partial(_run_by_hand, "loop"),
+    # It saves before the adapter hears of the batch.
+    "ignite": functools.partial(_run_by_hand, "ignite", attach_last=True),
     "lightning": run_lightning,
     "transformers": run_transformers,
 }

@@ -1,17 +1,16 @@
 """One job with accumulation and clipping, under each framework and in plain torch without trainhooks."""
 
 import dataclasses
-import importlib
-import inspect
+import functools
 import os
 import signal
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
 
-from tests.support.frameworks import QUIET_LIGHTNING
+from tests.support.frameworks import DRIVERS, BaseJob
 from trainhooks import Hooks, hookimpl
 from trainhooks.plugins.ema import EMA
 from trainhooks.plugins.grad_norm import GradNorm
@@ -22,18 +21,16 @@ DECAY = 0.8
 
 
 @dataclasses.dataclass
-class Job:
-    folder: Path
-    epochs: int = 2
+class Job(BaseJob):
+    clip: float | None = 0.5
     length: int = 10
-    accumulate: int = 1
-    clip: float = 0.5
     spike_in: int | None = None  # a batch of each epoch, from 1
     overflow_in: int | None = None
-    scaled: bool = False
     fused: bool = False
-    compiled: bool = False
     resume: Path | None = None
+    order: object = None  # the loader's sampler
+
+    acts = True
 
     def batches(self):
         rank = dist.get_rank() if dist.is_initialized() else 0
@@ -46,28 +43,21 @@ class Job:
     def optimizer(self, model):
         return torch.optim.AdamW(model.parameters(), lr=0.01, weight_decay=0.1, fused=self.fused)
 
-    def scaler(self):
-        return torch.amp.GradScaler("cpu", init_scale=1024, enabled=self.scaled)
+    def loader(self):
+        return DataLoader(self.batches(), sampler=self.order, collate_fn=lambda rows: rows[0])
 
-    def wrap(self, model):
-        model = DistributedDataParallel(model) if dist.is_initialized() else model
-        return torch.compile(model, backend="eager") if self.compiled else model
+    def validation_loader(self):
+        return DataLoader(self.batches()[:2], batch_size=None)
 
-    def ends_group(self, batch):
+    def ends_group(self, iteration):
+        batch = (iteration - 1) % self.length + 1
         return batch % self.accumulate == 0 or batch == self.length
 
-    def step(self, model, optimizer, scaler, batch, number, before_clip, divisor=None):
-        """Returns the loss. `before_clip` may return true, for a skip."""
-        loss = model(**batch)["loss"]
-        scaler.scale(loss / (divisor or self.accumulate)).backward()
-        if self.ends_group(number):
-            scaler.unscale_(optimizer)
-            if not before_clip():
-                torch.nn.utils.clip_grad_norm_(model.parameters(), self.clip)
-                scaler.step(optimizer)
-            scaler.update()
-            optimizer.zero_grad()
-        return loss
+    def monai_parts(self):
+        common = {"prepare_batch": lambda batch, *_, **__: (batch["x"], batch["labels"]), "decollate": False}
+        trainer = {"train_data_loader": self.loader(), "accumulation_steps": self.accumulate}
+        evaluator = {"val_data_loader": self.validation_loader()}
+        return {**common, **trainer, "loss_function": loss_of}, {**common, **evaluator}
 
 
 class Net(torch.nn.Module):
@@ -109,7 +99,7 @@ def by_hand(job, framework):
                 norms.append((iteration + 1, norm))
             return job.spike_in in group
 
-        job.step(model, optimizer, scaler, batch, number, before_clip, divisor)
+        job.train_on(model, optimizer, scaler, batch, number, before_clip, divisor)
         if job.ends_group(number):
             step += 1
             if job.spike_in in group or job.overflow_in in group:
@@ -167,192 +157,27 @@ class Signal:
             os.kill(os.getpid(), self.number)
 
 
-def plain_loop(job, hooks, net):
-    model, optimizer, scaler = job.wrap(net), job.optimizer(net), job.scaler()
-    parts = {"model": net, "optimizer": optimizer, "hooks": hooks}
-    for name, state in (torch.load(job.resume, weights_only=True) if job.resume else {}).items():
-        parts[name].load_state_dict(state)
-    with hooks.loop(model=model, optimizers=[optimizer], scaler=scaler) as loop:
-        for _ in loop.epochs(job.epochs):
-            for number, batch in loop.iterations(list(enumerate(job.batches(), 1))):
-                loop.log_metrics(
-                    {"loss": job.step(model, optimizer, scaler, batch, number, loop.gradients_ready)}
-                )
-                if loop.should_save():
-                    torch.save(
-                        {name: part.state_dict() for name, part in parts.items()}, job.folder / "saved.pt"
-                    )
-                    loop.log_checkpoint(job.folder / "saved.pt")
-            with loop.evaluation("val") as evaluation:
-                for batch in evaluation.batches(job.batches()[:2]):
-                    net.eval()(**batch)
-            net.train()
-
-
-class _Resumable(list):
-    """Ignite and Lightning start a resumed epoch's data from its first batch."""
-
-    def __init__(self, job, hooks):
-        super().__init__(job.batches())
-        self.hooks = hooks
-
-    def __iter__(self):
-        return iter(self[self.hooks.state_dict()["progress"]["iteration"] % len(self) :])
-
-
-def ignite(job, hooks, net):
-    from ignite.engine import Engine, Events
-    from ignite.handlers import Checkpoint, DiskSaver
-
-    from trainhooks.adapters.ignite import IgniteAdapter
-
-    adapter, model, optimizer, scaler = IgniteAdapter(hooks), job.wrap(net), job.optimizer(net), job.scaler()
-
-    def step(engine, batch):
-        number = (engine.state.iteration - 1) % job.length + 1
-        return job.step(model.train(), optimizer, scaler, batch, number, adapter.gradients_ready)
-
-    engine, evaluator = Engine(step), Engine(lambda _, batch: net.eval()(**batch))
-    engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run(job.batches()[:2]))
-    parts = {"model": net, "optimizer": optimizer, "engine": engine, "hooks": hooks}
-    saver = Checkpoint(parts, DiskSaver(job.folder, require_empty=False))
-    adapter.attach(
-        engine, {"val": evaluator}, model=model, optimizers=[optimizer], scaler=scaler, checkpoint=saver
-    )
-    if job.resume:
-        Checkpoint.load_objects(parts, torch.load(job.resume, weights_only=True))
-    engine.run(_Resumable(job, hooks) if job.resume else job.batches(), max_epochs=job.epochs)
-
-
-def monai(job, hooks, net):
-    from monai.engines import IterationEvents, SupervisedEvaluator, SupervisedTrainer
-    from monai.handlers import CheckpointLoader, CheckpointSaver, ValidationHandler
-
-    from trainhooks.adapters.ignite import IgniteAdapter
-
-    options = {"prepare_batch": lambda batch, *_, **__: (batch["x"], batch["labels"]), "decollate": False}
-    optimizer = job.optimizer(net)
-    evaluator = SupervisedEvaluator("cpu", job.batches()[:2], net, epoch_length=2, **options)
-    data = _Resumable(job, hooks) if job.resume else job.batches()
-    options |= {"epoch_length": job.length, "accumulation_steps": job.accumulate}
-    engine = SupervisedTrainer("cpu", job.epochs, data, job.wrap(net), optimizer, loss_of, **options)
-
-    @engine.on(IterationEvents.BACKWARD_COMPLETED)
-    def clip():
-        if job.ends_group((engine.state.iteration - 1) % job.length + 1):
-            torch.nn.utils.clip_grad_norm_(net.parameters(), job.clip)
-
-    parts = {"model": net, "optimizer": optimizer, "engine": engine, "hooks": hooks}
-    ValidationHandler(1, evaluator).attach(engine)
-    CheckpointSaver(job.folder, parts, save_interval=99).attach(engine)
-    if job.resume:
-        CheckpointLoader(job.resume, parts).attach(engine)
-    IgniteAdapter(hooks).attach(engine, {"val": evaluator})
-    engine.run()
-
-
-def lightning(job, hooks, net, package="lightning.pytorch"):
-    from trainhooks.adapters.lightning import LightningAdapter
-
-    pl = importlib.import_module(package)
-
-    class Module(Holder, pl.LightningModule):
-        def training_step(self, batch):
-            return self.net(**batch)["loss"]
-
-        validation_step = training_step
-
-        def configure_optimizers(self):
-            return job.optimizer(net)
-
-        def configure_gradient_clipping(self, *args, **kwargs):  # its own refuses a fused optimizer
-            torch.nn.utils.clip_grad_norm_(net.parameters(), job.clip)
-
-    ranks = (
-        {"devices": 2, "strategy": "ddp", "use_distributed_sampler": False} if dist.is_initialized() else {}
-    )
-    trainer = pl.Trainer(
-        **QUIET_LIGHTNING,
-        **ranks,
-        default_root_dir=job.folder,
-        logger=False,
-        enable_checkpointing=False,
-        num_sanity_val_steps=0,
-        max_epochs=job.epochs,
-        accumulate_grad_batches=job.accumulate,
-        plugins=[pl.plugins.MixedPrecision("16-mixed", "cpu", job.scaler())] if job.scaled else [],
-    )
-    LightningAdapter(hooks).attach(trainer)
-    module = torch.compile(Module(net), backend="eager") if job.compiled else Module(net)
-    # A list of dicts would be taken for several loaders.
-    loaders = [
-        torch.utils.data.DataLoader(data, batch_size=None, sampler=sampler)
-        for data, sampler in [(job.batches(), _Rest(job, trainer)), (job.batches(), range(2))]
-    ]
-    safely = {"weights_only": True} if "weights_only" in inspect.signature(trainer.fit).parameters else {}
-    trainer.fit(module, *loaders, ckpt_path=job.resume, **safely)
-
-
 @dataclasses.dataclass
 class _Rest:
-    job: Job
-    trainer: object
+    """The batches that a resumed epoch has left."""
+
+    hooks: Hooks
+    length: int
 
     def __len__(self):
-        return self.job.length
+        return self.length
 
     def __iter__(self):
-        done = self.trainer.fit_loop.epoch_loop.batch_progress.total.processed
-        return iter(range(done % self.job.length, self.job.length))
+        return iter(range(self.hooks.state_dict()["progress"]["iteration"] % self.length, self.length))
 
 
-def transformers(job, hooks, net, **options):
-    from transformers import PrinterCallback, Trainer, TrainingArguments
-
-    from trainhooks.adapters.transformers import TransformersAdapter
-
-    class OwnBatches(Trainer):
-        def get_train_dataloader(self):
-            return torch.utils.data.DataLoader(job.batches(), collate_fn=lambda rows: rows[0])
-
-        def get_eval_dataloader(self, dataset=None):
-            return torch.utils.data.DataLoader(job.batches()[:2], batch_size=None)
-
-    settings = {"save_strategy": "no", "logging_steps": 1, **options}
-    arguments = TrainingArguments(
-        job.folder,
-        use_cpu=True,
-        report_to=[],
-        disable_tqdm=True,
-        num_train_epochs=job.epochs,
-        gradient_accumulation_steps=job.accumulate,
-        max_grad_norm=job.clip,
-        lr_scheduler_type="constant",
-        eval_strategy="epoch",
-        ddp_backend="gloo" if dist.is_initialized() else None,
-        ddp_find_unused_parameters=False,
-        **({"torch_compile_backend": "eager"} if job.compiled else {}),
-        **settings,
-    )
-    trainer = OwnBatches(net, arguments, eval_dataset=[0], optimizers=(job.optimizer(net), None))
-    trainer.remove_callback(PrinterCallback)
-    TransformersAdapter(hooks).attach(trainer)
-    accelerator = trainer.accelerator
-    if job.scaled:  # Accelerate makes a scaler only on a GPU
-        accelerator.scaler, accelerator.native_amp = job.scaler(), True
-        accelerator.state._mixed_precision = "fp16"
-    try:
-        trainer.train(job.resume and str(job.resume))
-    finally:
-        accelerator.state._mixed_precision = "no"
-    return trainer
+def train(framework, job, hooks, net, **options):
+    """Returns the framework's trainer."""
+    if job.resume and framework != "transformers":
+        job = dataclasses.replace(job, order=_Rest(hooks, job.length))
+    driver = DRIVERS[framework](hooks, job, model=net, **options)
+    driver.train(job.resume)
+    return getattr(driver, "native", None)
 
 
-TRAIN = {
-    "loop": plain_loop,
-    "ignite": ignite,
-    "monai": monai,
-    "lightning": lightning,
-    "pytorch_lightning": lambda *arguments: lightning(*arguments, package="pytorch_lightning"),
-    "transformers": transformers,
-}
+TRAIN = {framework: functools.partial(train, framework) for framework in DRIVERS}

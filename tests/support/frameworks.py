@@ -1,32 +1,103 @@
-"""One small job, and a driver that runs it under each real framework."""
+"""A driver for each real framework, and the smallest job that they can run.
+
+A job says what to train and when to validate and save. Other jobs derive from `BaseJob`, as in `acting.py`.
+"""
 
 import dataclasses
 import importlib
+import inspect
 import os
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 LEARNING_RATE = 0.25
 
 
 @dataclasses.dataclass
-class Job:
-    """Moves one weight towards each batch's value: with this learning rate, half the way in each step."""
+class BaseJob:
+    """A subclass adds `loader()` and `validation_loader()`. Its model takes a batch and gives a "loss"."""
 
     folder: Path
     epochs: int = 2
-    values: tuple = (2.0, 4.0, 6.0)
-    sized: bool = True
     accumulate: int = 1
     batch_limit: int | None = None
     validate: str | int | None = "epoch"
     save: str | int | None = None
     stop_natively_at: int | None = None
+    clip: float | None = None
+    scaled: bool = False
+    compiled: bool = False
+
+    acts = False  # whether the adapter is told of the model, the optimizer and the moment before clipping
+    sanity_steps = 0
+
+    def optimizer(self, model):
+        return optimizer_for(model)
+
+    def scaler(self):
+        return torch.amp.GradScaler("cpu", init_scale=1024, enabled=self.scaled)
+
+    def wrap(self, model):
+        model = DistributedDataParallel(model) if dist.is_initialized() else model
+        return torch.compile(model, backend="eager") if self.compiled else model
+
+    def loss(self, model, batch):
+        return model(**batch)["loss"]
+
+    def score(self, model, batch):
+        """Returns the metrics of a validation batch."""
+        model(**batch)
+        return {}
+
+    def ends_group(self, iteration):
+        return iteration % self.accumulate == 0
+
+    def train_on(self, model, optimizer, scaler, batch, iteration, before_clip, divisor=None):
+        """The step of a loop written by hand. Returns the loss. `before_clip` may return true, for a skip."""
+        loss = self.loss(model.train(), batch)
+        scaler.scale(loss / (divisor or self.accumulate)).backward()
+        if self.ends_group(iteration):
+            scaler.unscale_(optimizer)
+            if not (self.acts and before_clip()):
+                self.clip_gradients(model)
+                scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+        return loss
+
+    def clip_gradients(self, model):
+        if self.clip:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), self.clip)
+
+    def due(self, setting, iteration):
+        return isinstance(setting, int) and iteration % setting == 0
+
+    def monai_parts(self):
+        """The arguments in which MONAI's trainer and evaluator differ from job to job."""
+        raise NotImplementedError
+
+    def transformers_parts(self):
+        """The Trainer's arguments for the data. Without them, it is given the job's loaders as they are."""
+        return {}
+
+
+@dataclasses.dataclass
+class Job(BaseJob):
+    """Moves one weight towards each batch's value: with this learning rate, half the way in each step."""
+
+    values: tuple = (2.0, 4.0, 6.0)
+    sized: bool = True
     fail_in: str | None = None
     error: BaseException | None = None
     losses: list = dataclasses.field(default_factory=list)
+
+    @property
+    def sanity_steps(self):
+        return 0 if self.fail_in else 2
 
     def maybe_fail(self, where):
         if where == self.fail_in and (where in ("validation", "first batch") or len(self.losses) == 4):
@@ -48,8 +119,43 @@ class Job:
     def loader(self):
         return DataLoader(self.dataset(), collate_fn=torch.tensor)
 
-    def due(self, setting, iteration):
-        return isinstance(setting, int) and iteration % setting == 0
+    def validation_loader(self):
+        return DataLoader([0])
+
+    def wrap(self, model):
+        return model
+
+    def loss(self, model, batch):
+        return self.step(model.weight, batch)
+
+    def score(self, model, batch):
+        return {"accuracy": self.evaluate(model.weight)}
+
+    def monai_parts(self):
+        from ignite.metrics import Average
+
+        def collate(rows):
+            return dict.fromkeys(("image", "label"), torch.tensor([rows]))
+
+        trainer = {
+            "train_data_loader": DataLoader(self.dataset(), collate_fn=collate),
+            "loss_function": self.step,
+            "inferer": lambda image, network: network.weight.reshape(1, 1),
+        }
+        evaluator = {
+            "val_data_loader": DataLoader([{"image": torch.zeros(1), "label": torch.zeros(1)}]),
+            "inferer": lambda image, network: torch.tensor([[self.evaluate(network.weight)]]),
+            "key_val_metric": {"accuracy": Average(output_transform=lambda output: output[0]["pred"].item())},
+        }
+        return trainer, evaluator
+
+    def transformers_parts(self):
+        return {
+            "data_collator": _collate_labels,
+            "train_dataset": self.dataset(),
+            "eval_dataset": [0.0],
+            "compute_metrics": lambda result: {"accuracy": result.predictions[0]},
+        }
 
 
 class _Rows(Dataset):
@@ -84,27 +190,34 @@ def optimizer_for(model):
     return torch.optim.SGD(model.parameters(), lr=LEARNING_RATE)
 
 
+def is_first_rank():
+    return not (dist.is_initialized() and dist.get_rank())
+
+
 class PlainLoop:
-    def __init__(self, hooks, job):
-        self.hooks, self.job, self.model = hooks, job, Model()
+    def __init__(self, hooks, job, model=None):
+        self.hooks = hooks
+        self.job = job
+        self.model = model or Model()
+        self.optimizer = job.optimizer(self.model)
+        self.to_save = {"model": self.model, "optimizer": self.optimizer, "hooks": hooks}
 
     def train(self, resume=None):
-        job, optimizer = self.job, optimizer_for(self.model)
-        if resume:
-            saved = torch.load(resume, weights_only=True)
-            self.model.load_state_dict(saved["model"])
-            if "hooks" in saved:
-                self.hooks.load_state_dict(saved["hooks"])
-        with self.hooks.loop() as loop:
+        job = self.job
+        model = job.wrap(self.model)
+        scaler = job.scaler()
+        for name, state in (torch.load(resume, weights_only=True) if resume else {}).items():
+            self.to_save[name].load_state_dict(state)
+        parts = {"model": model, "optimizers": [self.optimizer], "scaler": scaler} if job.acts else {}
+        batches = job.loader()
+        with self.hooks.loop(**parts) as loop:
             for _ in loop.epochs(job.epochs):
-                for batch in loop.iterations(job.loader()):
+                for batch in loop.iterations(batches):
                     iteration = loop.run.iteration + 1
-                    loss = job.step(self.model.weight, batch)
-                    (loss / job.accumulate).backward()
-                    if iteration % job.accumulate == 0:
-                        optimizer.step()
-                        optimizer.zero_grad()
+                    loss = job.train_on(model, self.optimizer, scaler, batch, iteration, loop.gradients_ready)
                     loop.log_metrics({"loss": loss})
+                    if job.acts and loop.should_save():
+                        self.save(loop, "saved.pt")
                     self.follow_up(loop, job.due(job.validate, iteration), job.due(job.save, iteration))
                     if iteration == job.stop_natively_at:
                         return
@@ -114,77 +227,100 @@ class PlainLoop:
                     self.follow_up(loop, job.validate == "epoch", job.save == "epoch")
 
     def follow_up(self, loop, validate, save):
-        if validate:
-            loop.log_metrics({"accuracy": self.job.evaluate(self.model.weight)}, stage="val")
+        if validate and self.job.acts:
+            with loop.evaluation("val") as evaluation:
+                self.evaluate(evaluation.batches(self.job.validation_loader()))
+        elif validate:
+            loop.log_metrics(self.evaluate(self.job.validation_loader()), stage="val")
         if save:
-            state = {"model": self.model.state_dict(), "hooks": self.hooks.state_dict()}
-            path = self.job.folder / f"{loop.run.iteration}.pt"
-            torch.save(state, path)
-            loop.log_checkpoint(path)
+            self.save(loop, f"{loop.run.iteration}.pt")
+
+    def evaluate(self, batches):
+        return [self.job.score(self.model.eval(), batch) for batch in batches][-1]
+
+    def save(self, loop, name):
+        state = {name: part.state_dict() for name, part in self.to_save.items()}
+        if is_first_rank():
+            torch.save(state, self.job.folder / name)
+        loop.log_checkpoint(self.job.folder / name)
 
     def test(self):
         with self.hooks.loop("test") as loop:
-            loop.log_metrics({"accuracy": self.job.evaluate(self.model.weight)}, stage="test")
+            loop.log_metrics(self.evaluate(self.job.validation_loader()), stage="test")
 
 
 class Ignite:
-    def __init__(self, hooks, job):
-        from ignite.engine import Events
-        from ignite.handlers import Checkpoint, DiskSaver
+    """With `attach_last`, the job's own handlers are added first, so they come before the adapter's."""
 
+    def __init__(self, hooks, job, model=None, *, attach_last=False, **run_options):
         from trainhooks.adapters.ignite import IgniteAdapter
 
-        self.job, self.model = job, Model()
-        self.native = engine = self.make_trainer(job, self.model)
-        evaluator, self.tester = (self.make_evaluator(job, self.model) for _ in range(2))
-        self.to_save = {"model": self.model, "engine": engine, **({"hooks": hooks} if hooks else {})}
+        self.job = job
+        self.model = model or Model()
+        self.optimizer = job.optimizer(self.model)
+        self.run_options = run_options
+        self.adapter = hooks and IgniteAdapter(hooks)
+        self.to_save = {"model": self.model, "optimizer": self.optimizer}
+        self.native, parts = self.make_trainer()
+        self.to_save |= {"engine": self.native, **({"hooks": hooks} if hooks else {})}
+        self.evaluator = self.make_evaluator()
+        self.tester = self.make_evaluator()
+        if attach_last:
+            self.add_handlers()
         if hooks:
-            self.adapter = IgniteAdapter(hooks)
-            self.adapter.attach(engine, evaluators={"val": evaluator, "test": self.tester})
+            self.adapter.attach(self.native, {"val": self.evaluator, "test": self.tester}, **parts())
+        if not attach_last:
+            self.add_handlers()
+
+    def add_handlers(self):
+        from ignite.engine import Events
 
         def when(setting):
             return Events.EPOCH_COMPLETED if setting == "epoch" else Events.ITERATION_COMPLETED(every=setting)
 
-        run_evaluator = self.run_evaluator
+        job = self.job
+        engine = self.native
         if job.validate:
-            engine.add_event_handler(when(job.validate), lambda: run_evaluator(evaluator))
+            engine.add_event_handler(when(job.validate), self.run_evaluator, self.evaluator, job)
         if job.save:
-            saver = DiskSaver(job.folder, require_empty=False)
-            engine.add_event_handler(when(job.save), Checkpoint(self.to_save, saver, n_saved=None))
+            engine.add_event_handler(when(job.save), _ignite_saver(self.to_save, job.folder))
         if job.stop_natively_at:
             engine.add_event_handler(
-                Events.ITERATION_COMPLETED(once=job.stop_natively_at), lambda e: e.terminate()
+                Events.ITERATION_COMPLETED(once=job.stop_natively_at), lambda engine: engine.terminate()
             )
 
-    @staticmethod
-    def make_trainer(job, model):
+    def make_trainer(self):
+        """Returns the engine, and a function for the other arguments of `attach`."""
         from ignite.engine import Engine
 
-        optimizer = optimizer_for(model)
+        # The step must not hold the driver, which would keep the engine alive.
+        job = self.job
+        optimizer = self.optimizer
+        model = job.wrap(self.model)
+        scaler = job.scaler()
+        before_clip = self.adapter and self.adapter.gradients_ready
 
         def step(engine, batch):
-            loss = job.step(model.weight, batch)
-            (loss / job.accumulate).backward()
-            if engine.state.iteration % job.accumulate == 0:
-                optimizer.step()
-                optimizer.zero_grad()
-            return loss
+            return job.train_on(model, optimizer, scaler, batch, engine.state.iteration, before_clip)
 
-        return Engine(step)
+        def parts():
+            saver = _ignite_saver(self.to_save, job.folder)
+            return {"model": model, "optimizers": [optimizer], "scaler": scaler, "checkpoint": saver}
 
-    @staticmethod
-    def make_evaluator(job, model):
+        return Engine(step), parts if job.acts else dict
+
+    def make_evaluator(self):
         from ignite.engine import Engine, Events
 
-        evaluator = Engine(lambda engine, batch: job.evaluate(model.weight))
-        evaluator.add_event_handler(
-            Events.EPOCH_COMPLETED, lambda e: e.state.metrics.update(accuracy=e.state.output)
-        )
+        job = self.job
+        model = self.model
+        evaluator = Engine(lambda engine, batch: job.score(model.eval(), batch))
+        evaluator.add_event_handler(Events.EPOCH_COMPLETED, lambda e: e.state.metrics.update(e.state.output))
         return evaluator
 
     @staticmethod
-    def run_evaluator(evaluator):
-        evaluator.run([0])
+    def run_evaluator(evaluator, job):
+        evaluator.run(job.validation_loader())
 
     def restore(self, resume):
         from ignite.handlers import Checkpoint
@@ -202,48 +338,62 @@ class Ignite:
         limit = (
             {"max_iters": self.job.batch_limit} if self.job.batch_limit else {"max_epochs": self.job.epochs}
         )
-        self.native.run(self.job.loader(), **limit)
+        self.native.run(self.job.loader(), **limit, **self.run_options)
 
     def test(self):
-        self.run_evaluator(self.tester)
+        self.run_evaluator(self.tester, self.job)
+
+
+def _ignite_saver(to_save, folder):
+    from ignite.handlers import Checkpoint, DiskSaver
+
+    return Checkpoint(to_save, DiskSaver(folder, require_empty=False), n_saved=None)
 
 
 class Monai(Ignite):
-    @staticmethod
-    def make_trainer(job, model):
-        from monai.engines import SupervisedTrainer
+    def make_trainer(self):
+        from monai.engines import IterationEvents, SupervisedTrainer
+        from monai.handlers import CheckpointSaver
 
-        return SupervisedTrainer(
-            "cpu",
-            job.epochs,
-            DataLoader(
-                job.dataset(), collate_fn=lambda rows: dict.fromkeys(("image", "label"), torch.tensor([rows]))
-            ),
-            model,
-            optimizer_for(model),
-            loss_function=job.step,
-            inferer=lambda image, network: network.weight.reshape(1, 1),
+        job = self.job
+        model = self.model
+        engine = SupervisedTrainer(
+            "cpu", job.epochs, network=job.wrap(model), optimizer=self.optimizer, **job.monai_parts()[0]
         )
 
-    @staticmethod
-    def make_evaluator(job, model):
-        from ignite.metrics import Average
+        @engine.on(IterationEvents.BACKWARD_COMPLETED)
+        def clip(engine):
+            if job.ends_group(engine.state.iteration):
+                job.clip_gradients(model)
+
+        if job.acts:  # the adapter finds it, and the other parts, by itself
+            CheckpointSaver(job.folder, self.to_save, save_interval=99).attach(engine)
+        return engine, dict
+
+    def make_evaluator(self):
         from monai.engines import SupervisedEvaluator
 
-        return SupervisedEvaluator(
-            "cpu",
-            DataLoader([{"image": torch.zeros(1), "label": torch.zeros(1)}]),
-            model,
-            inferer=lambda image, network: torch.tensor([[job.evaluate(network.weight)]]),
-            key_val_metric={"accuracy": Average(output_transform=lambda output: output[0]["pred"].item())},
-        )
+        return SupervisedEvaluator("cpu", network=self.model, **self.job.monai_parts()[1])
+
+    def add_handlers(self):
+        from monai.handlers import ValidationHandler
+
+        if self.job.acts:
+            ValidationHandler(1, self.evaluator).attach(self.native)
+        else:
+            super().add_handlers()
 
     @staticmethod
-    def run_evaluator(evaluator):
+    def run_evaluator(evaluator, job):
         evaluator.run()
 
     def train(self, resume=None):
-        self.restore(resume)
+        from monai.handlers import CheckpointLoader
+
+        if resume and self.job.acts:
+            CheckpointLoader(resume, self.to_save).attach(self.native)
+        else:
+            self.restore(resume)
         self.native.run()
 
 
@@ -269,35 +419,63 @@ class LightningSteps:
         return optimizer_for(self)
 
 
+class _HoldsModel:
+    """The steps of a job that brings a model of its own."""
+
+    def __init__(self, job, net):
+        super().__init__()
+        self.job = job
+        self.net = net
+
+    def training_step(self, batch):
+        return self.job.loss(self.net, batch)
+
+    def validation_step(self, batch):
+        self.job.score(self.net, batch)
+
+    def configure_optimizers(self):
+        return self.job.optimizer(self.net)
+
+    def configure_gradient_clipping(self, *args, **kwargs):  # its own refuses a fused optimizer
+        self.job.clip_gradients(self.net)
+
+
 QUIET_LIGHTNING = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
 
 
 class Lightning:
     package = "lightning.pytorch"
 
-    def __init__(self, hooks, job, steps=LightningSteps, **options):
+    def __init__(self, hooks, job, steps=LightningSteps, model=None, **options):
         from trainhooks.adapters.lightning import LightningAdapter
 
-        self.pl = pl = importlib.import_module(self.package)
+        pl = importlib.import_module(self.package)
+        self.pl = pl
         self.job = job
-        self.model = steps(job) if issubclass(steps, torch.nn.Module) else self.join(steps)(job)
+        if model:
+            self.model = self.join(_HoldsModel)(job, model)
+        else:
+            self.model = steps(job) if issubclass(steps, torch.nn.Module) else self.join(steps)(job)
         saving = {"every_n_train_steps": job.save} if isinstance(job.save, int) else {}
+        savers = [pl.callbacks.ModelCheckpoint(job.folder, save_top_k=-1, **saving)] if job.save else []
         settings = {
             **QUIET_LIGHTNING,
             "default_root_dir": job.folder,
             "logger": False,
             "enable_checkpointing": bool(job.save),
-            "callbacks": [pl.callbacks.ModelCheckpoint(job.folder, save_top_k=-1, **saving)]
-            if job.save
-            else [],
+            "callbacks": savers,
             "max_epochs": job.epochs,
             "max_steps": job.batch_limit or -1,
             "accumulate_grad_batches": job.accumulate,
             "limit_val_batches": None if job.validate else 0,
-            "num_sanity_val_steps": 0 if job.fail_in else 2,
+            "num_sanity_val_steps": job.sanity_steps,
         }
         if isinstance(job.validate, int):
             settings.update(val_check_interval=job.validate, check_val_every_n_epoch=None)
+        if job.scaled:
+            settings.update(plugins=[pl.plugins.MixedPrecision("16-mixed", "cpu", job.scaler())])
+        if model and dist.is_initialized():
+            settings.update(devices=dist.get_world_size(), strategy="ddp", use_distributed_sampler=False)
         self.native = pl.Trainer(**{**settings, **options})
         if hooks:
             self.adapter = LightningAdapter(hooks)
@@ -307,10 +485,14 @@ class Lightning:
         return type("Module", (steps, self.pl.LightningModule), {})
 
     def train(self, resume=None):
-        self.native.fit(self.model, self.job.loader(), DataLoader([0]), ckpt_path=resume)
+        job = self.job
+        module = torch.compile(self.model, backend="eager") if job.compiled else self.model
+        can_be_safe = "weights_only" in inspect.signature(self.pl.Trainer.fit).parameters
+        safely = {"weights_only": True} if can_be_safe else {}
+        self.native.fit(module, job.loader(), job.validation_loader(), ckpt_path=resume, **safely)
 
     def test(self):
-        self.native.test(self.model, DataLoader([0]), verbose=False)
+        self.native.test(self.model, self.job.validation_loader(), verbose=False)
 
 
 class PytorchLightning(Lightning):
@@ -333,7 +515,7 @@ def _collate_labels(rows):
 
 
 class Transformers:
-    def __init__(self, hooks, job, **options):
+    def __init__(self, hooks, job, model=None, **options):
         from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
         from trainhooks.adapters.transformers import TransformersAdapter
@@ -345,6 +527,14 @@ class Transformers:
             def on_step_end(self, args, state, control, **kwargs):
                 control.should_training_stop |= state.global_step == job.stop_natively_at
 
+        class OwnLoaders(Trainer):
+            def get_train_dataloader(self):
+                return job.loader()
+
+            def get_eval_dataloader(self, dataset=None):
+                return job.validation_loader()
+
+        is_unsized = isinstance(job, Job) and not job.sized
         settings = {
             "output_dir": str(job.folder),
             "use_cpu": True,
@@ -355,28 +545,29 @@ class Transformers:
             "train_sampling_strategy": "sequential",
             "per_device_train_batch_size": 1,
             "num_train_epochs": job.epochs,
-            "max_steps": job.batch_limit or (-1 if job.sized else job.epochs * len(job.values)),
+            "max_steps": job.batch_limit or (job.epochs * len(job.values) if is_unsized else -1),
             "gradient_accumulation_steps": job.accumulate,
             "optim": "sgd",
             "learning_rate": LEARNING_RATE,
             "lr_scheduler_type": "constant",
-            "max_grad_norm": 0,
+            "max_grad_norm": job.clip or 0,
             "logging_steps": 1,
             "eval_strategy": strategy(job.validate),
             "eval_steps": job.validate if isinstance(job.validate, int) else None,
             "save_strategy": strategy(job.save),
             "save_steps": job.save if isinstance(job.save, int) else 500,
             "ddp_backend": "gloo" if "RANK" in os.environ else None,
+            "ddp_find_unused_parameters": False,
+            "torch_compile_backend": "eager" if job.compiled else None,
         }
-        self.job, self.model = job, _TransformersModel(job)
-        self.native = Trainer(
+        self.job = job
+        self.model = model or _TransformersModel(job)
+        data = job.transformers_parts()
+        self.native = (Trainer if data else OwnLoaders)(
             self.model,
             TrainingArguments(**{**settings, **options}),
-            _collate_labels,
-            train_dataset=job.dataset(),
-            eval_dataset=[0.0],
-            compute_metrics=lambda result: {"accuracy": result.predictions[0]},
             callbacks=[StopNatively()],
+            **data or {"eval_dataset": [0], "optimizers": (job.optimizer(model), None)},
         )
         self.native.remove_callback(PrinterCallback)
         if hooks:
@@ -384,7 +575,15 @@ class Transformers:
             self.adapter.attach(self.native)
 
     def train(self, resume=None):
-        self.native.train(resume and str(resume))
+        accelerator = self.native.accelerator
+        if self.job.scaled:  # Accelerate makes a scaler only on a GPU
+            accelerator.scaler = self.job.scaler()
+            accelerator.native_amp = True
+            accelerator.state._mixed_precision = "fp16"
+        try:
+            self.native.train(resume and str(resume))
+        finally:
+            accelerator.state._mixed_precision = "no"
 
     def test(self):
         self.native.predict([0.0])
