@@ -1,8 +1,10 @@
+import functools
 import gc
 import os
 import re
 import signal
 import sys
+from importlib.metadata import Distribution, PathDistribution
 
 import pytest
 from hypothesis import settings
@@ -18,6 +20,10 @@ SLOW_FRAMEWORKS = {"monai", "pytorch_lightning", "transformers"}
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 
+# Each `Hooks` and each Lightning trainer reads the entry points of some 200 packages, which takes 30 ms.
+_entry_points_in = functools.cache(lambda folder: Distribution.entry_points.fget(PathDistribution(folder)))
+PathDistribution.entry_points = property(lambda package: _entry_points_in(package._path))
+
 
 @pytest.fixture(autouse=True)
 def refused_addresses():
@@ -26,6 +32,18 @@ def refused_addresses():
     attempts = REFUSED.read_text()
     REFUSED.write_text("")
     assert not attempts, f"this test tried to leave 127.0.0.1:\n{attempts}"
+
+
+@pytest.fixture(autouse=True)
+def quick_collections(request):
+    """The Trainer collects garbage at each start. Searching the frameworks' objects takes half a second."""
+    if request.path.name == "test_gc.py":
+        yield
+        return
+    gc.freeze()
+    yield
+    gc.collect()
+    gc.unfreeze()
 
 
 @pytest.fixture

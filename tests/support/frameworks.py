@@ -242,6 +242,8 @@ class PlainLoop:
         state = {name: part.state_dict() for name, part in self.to_save.items()}
         if is_first_rank():
             torch.save(state, self.job.folder / name)
+        if dist.is_initialized():
+            dist.barrier()
         loop.log_checkpoint(self.job.folder / name)
 
     def test(self):
