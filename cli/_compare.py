@@ -12,10 +12,9 @@ from typing import Any
 
 import click
 
-from trainhooks._journal.format import encode_param
+from trainhooks._journal.format import SeriesKey, encode_param
 from trainhooks._journal.history import JobScan
 from trainhooks._journal.lineage import Job
-from trainhooks._journal.scan import SeriesKey
 from trainhooks.support import direction_of, suggest
 
 from ._summary import labels_for, summarize

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import click
 
 from trainhooks import require_extra
+from trainhooks._journal.format import SeriesKey
 from trainhooks._journal.history import JobScan
 from trainhooks._journal.lineage import Job
-from trainhooks._journal.scan import SeriesKey
 
 from ._curves import Curve, along, is_sparse, make_curve
 from ._summary import Point, labels_for
@@ -155,7 +155,7 @@ def read_traces(
         if x and not axes:
             warn(f"{name} is left out: it has no metric {x}")
         else:
-            resumes = [run.iteration for run, _ in job.line[1:] if run.is_fit]
+            resumes = [part.entry.iteration for part in job.line[1:] if part.entry.is_fit]
             traces.append(Trace(name, resumes, own, along(axes[0], end) if axes else list))
     return traces, panels
 

@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import click
 
 from trainhooks import ConfigError, JournalError, Relay, redact
+from trainhooks._journal.delivery import Delivery
 from trainhooks._journal.lineage import Lineage
+from trainhooks._journal.reader import JournalReader
 from trainhooks._journal.replay import feed
-from trainhooks._journal.scan import NO_LIMIT, Scan
+from trainhooks._journal.scan import Scan
 from trainhooks._loading.references import find_factory
-from trainhooks._relay.delivery import Delivery
 from trainhooks._values.errors import describe
 from trainhooks._values.options import check_options, option_from_text
 
 from ._terminal import journals_argument, printable, warn
+
+# How to open a journal, and the fields of its first line to replace.
+_Part = tuple[Callable[[], JournalReader], dict[str, Any]]
 
 
 @click.command()
@@ -65,23 +68,25 @@ def replay(
     if any(":" in name for name in names):
         sys.path.append(os.getcwd())
     failures = 0
-    parts = _surviving(journals) if surviving else [(path, NO_LIMIT, {}) for path in journals]
+    parts = _surviving(journals) if surviving else _each_run_once(journals)
     with _showing_logs(), _Bars() as bars:
         plugins = {name: _build(name, texts, resume) for name, texts in _sort(settings, names).items()}
         for name, plugin in plugins.items():
             if isinstance(plugin, Relay):
                 plugin._on_progress = functools.partial(bars.show, f"delivering to {name}")
-        for path, until, identity in parts:
-            if resume:
-                plugins[names[0]]._resume(str(path))
-                continue
-            _point_to_resume(str(path), names)
+        if resume:
+            plugins[names[0]]._resume(str(journals[0]))
+        for open_reader, identity in () if resume else parts:
+            reader = open_reader()
+            delivery = Delivery.find(reader.path)
+            if delivery and delivery.plugin in names and not delivery.done:
+                warn(f"this sends the whole journal anew. To finish its delivery instead: {delivery.command}")
+            path = Path(reader.path)
             advance = functools.partial(bars.show, path.name, total=path.stat().st_size)
-            stats = feed(path, plugins, advance, until=until, identity=identity)
-            failures += sum(one.failures for one in stats.values())
+            failures += sum(stats.failures for stats in feed(plugins, reader, advance, identity).values())
     if failures:
         raise click.ClickException(f"plugins failed {failures:,} time{'s' * (failures > 1)}")
-    if resume and (lost := _lost(journals[0])):
+    if resume and (lost := Scan(JournalReader(journals[0])).finish().lost):
         raise click.ClickException(
             f"what the journal holds is delivered, but it lost {lost:,} events to a full disk"
         )
@@ -89,28 +94,27 @@ def replay(
     click.echo("Everything is delivered." if resume else f"Replayed {count} journal{'s' * (count > 1)}.")
 
 
-def _surviving(journals: list[Path]) -> list[tuple[Path, int, dict[str, Any]]]:
-    """Each journal on a job's line, how far it counts, and what makes its run a part of that job."""
-    lineage, parts = Lineage(journals), []
-    for job in lineage.jobs():
-        for run, until in job.line:
-            parent = lineage.parent_of(run)
+def _surviving(journals: list[Path]) -> list[_Part]:
+    """Each journal on a job's line, as far as it counts."""
+    parts: list[_Part] = []
+    for job in Lineage(journals).jobs():
+        for segment in job.line:
+            parent = segment.entry.parent
             identity = {"job_id": job.line[0].entry.id, "name": job.name, "parent_id": parent and parent.id}
-            parts.append((Path(run.path), until, identity))
+            parts.append((segment.open, identity))
     return parts
 
 
-def _lost(journal: Path) -> int:
-    scan = Scan(str(journal))
-    collections.deque(scan, maxlen=0)
-    return scan.lost
-
-
-def _point_to_resume(journal: str, names: tuple[str, ...]) -> None:
-    with contextlib.suppress(JournalError):
-        delivery = Delivery.load(journal)
-        if delivery.plugin in names and not delivery.done:
-            warn(f"this sends the whole journal anew. To finish its delivery instead: {delivery.command}")
+def _each_run_once(journals: list[Path]) -> list[_Part]:
+    """Each plugin has its own journal of a run, and several may lie in one folder."""
+    first_of_run: dict[object, Path] = {}
+    parts: list[_Part] = []
+    for path in journals:
+        with JournalReader(path) as reader:
+            start = reader.read()
+        if not start or first_of_run.setdefault((start["id"], start["rank"]), path) == path:
+            parts.append((functools.partial(JournalReader, path), {}))
+    return parts
 
 
 def _sort(settings: tuple[str, ...], names: tuple[str, ...]) -> dict[str, dict[str, str]]:
@@ -150,9 +154,9 @@ class _Bars(contextlib.ExitStack):
             bar = click.progressbar(
                 range(max(total, 1)), label=printable(label), file=sys.stderr, hidden=not sys.stderr.isatty()
             )
-            self._label, self._bar, self._done = label, self.enter_context(bar), 0
-        self._bar.update(done - self._done)
-        self._done = done
+            self._label = label
+            self._bar = self.enter_context(bar)
+        self._bar.update(done - self._bar.pos)
 
 
 class _Lines(logging.Handler):
@@ -164,7 +168,8 @@ class _Lines(logging.Handler):
 
 @contextlib.contextmanager
 def _showing_logs() -> Iterator[None]:
-    logger, handler = logging.getLogger("trainhooks"), _Lines()
+    logger = logging.getLogger("trainhooks")
+    handler = _Lines()
     level = logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

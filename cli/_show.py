@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import json
-import os
 import time
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import click
 
-from trainhooks._journal.format import encode_param
-from trainhooks._journal.scan import Scan, SeriesKey
-from trainhooks._relay.delivery import Delivery
+from trainhooks._journal.delivery import Delivery
+from trainhooks._journal.format import SeriesKey, encode_param
+from trainhooks._journal.reader import JournalReader
+from trainhooks._journal.scan import Scan
+from trainhooks.support import direction_of, duration
 
 from . import _audit
 from ._summary import Point, Series, labels_for, summarize
@@ -28,11 +29,12 @@ def show(journals: list[Path], as_json: bool) -> None:
 
     JOURNALS are .jsonl files, or folders of them.
     """
-    auditor, listed = _audit.Auditor(journals), []
+    lineage = functools.cache(functools.partial(_audit.lineage_around, journals))
+    listed = []
     for index, path in enumerate(journals):
-        scan = Scan(str(path))
+        scan = Scan(JournalReader(path))
         series = summarize(scan, scan.path)
-        facts = {**_facts(scan), "audit": auditor.audit(scan)}
+        facts = {**_facts(scan), "audit": _audit.audit(scan, lineage)}
         if as_json:
             listed.append({**facts, "metrics": [one.as_json() for one in series.values()]})
         else:
@@ -43,18 +45,20 @@ def show(journals: list[Path], as_json: bool) -> None:
 
 
 def _facts(scan: Scan) -> dict[str, Any]:
-    start, latest, end, status = scan.start, scan.latest, scan.end or {}, scan.status
-    delivery = Delivery.load(scan.path) if os.path.exists(Delivery.path_for(scan.path)) else None
-    seconds, done = max(latest["time"] - start["time"], 0), latest["iteration"] - start["iteration"]
+    start, latest = scan.start, scan.latest
+    end = scan.end or {}
+    delivery = Delivery.find(scan.path)
+    seconds = max(latest["time"] - start["time"], 0)
+    done = latest["iteration"] - start["iteration"]
     left = None
-    if status == "running" and scan.total_iterations and done > 0:
+    if scan.status == "running" and scan.total_iterations and done > 0:
         left = round(max(scan.total_iterations - latest["iteration"], 0) * seconds / done, 3)
     return {
         "path": scan.path,
         **{name: start[name] for name in ("id", "kind", "framework", "world_size", "resumed", "name")},
-        "job_id": start["job_id"] or start["id"],
+        "job_id": start["job_id"],
         "parent_id": start["parent_id"],
-        "status": status,
+        "status": scan.status,
         "ended": bool(end),
         "host": start["process"] and start["process"]["host"],
         "alive": None if end else scan.alive,
@@ -66,7 +70,7 @@ def _facts(scan: Scan) -> dict[str, Any]:
         "seconds_left": left,
         "iteration": latest["iteration"],
         "epoch": latest["epoch"],
-        "step": latest["iteration"] if latest["step"] is None else latest["step"],
+        "step": latest["step"],
         "total_iterations": scan.total_iterations,
         "checkpoint": scan.checkpoint,
         "artifacts": scan.artifacts,
@@ -91,10 +95,6 @@ def _status(facts: dict[str, Any]) -> str:
     return f"{status} ({guess}; its process on {facts['host']} cannot be seen from here)"
 
 
-def _duration(seconds: float) -> str:
-    return str(timedelta(seconds=round(min(seconds, 1e12))))
-
-
 def _echo(facts: dict[str, Any], params: dict[str, Any], series: dict[SeriesKey, Series]) -> None:
     error, total, left = facts["error"], facts["total_iterations"], facts["seconds_left"]
     of_total = f" of {total:,}" if total else ""
@@ -109,9 +109,9 @@ def _echo(facts: dict[str, Any], params: dict[str, Any], series: dict[SeriesKey,
         "parent": facts["parent_id"],
         "audit": facts["audit"] and _audit.describe(facts["audit"]),
         "started": facts["started"],
-        "duration": _duration(facts["seconds"]),
-        "last event": not facts["ended"] and f"{_duration(facts['last_event_age'])} ago",
-        "time left": left is not None and f"about {_duration(left)}",
+        "duration": duration(facts["seconds"]),
+        "last event": not facts["ended"] and f"{duration(facts['last_event_age'])} ago",
+        "time left": left is not None and f"about {duration(left)}",
         "reached": f"iteration {facts['iteration']:,}{of_total}, epoch {facts['epoch']:,}",
         "checkpoint": facts["checkpoint"],
         "artifacts": facts["artifacts"] and f"{facts['artifacts']:,}",
@@ -147,10 +147,10 @@ def _cells(series: Series) -> list[str]:
         return f"{point.value:.6g} @ {point.iteration}{' *' * is_best}" if point else "-"
 
     count = f"{series.count:,}" + (f" ({series.non_finite:,} not finite)" if series.non_finite else "")
-    best = series.direction
+    best = direction_of(series.name)
     return [
         count,
         cell(series.last),
-        cell(series.lowest, best == "lowest"),
-        cell(series.highest, best == "highest"),
+        cell(series.lowest, best == "min"),
+        cell(series.highest, best == "max"),
     ]

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import math
-import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from trainhooks import JournalError
-from trainhooks._journal.format import encode_float
-from trainhooks._journal.scan import Column, SeriesKey
+from trainhooks._journal.format import SeriesKey, encode_float
+from trainhooks._journal.scan import Column
+from trainhooks.support import direction_of
 
 MAX_SERIES = 100_000
-_LOWER = {"loss", "error", "err", "perplexity", "ppl", "mse", "mae", "rmse", "nll", "wer", "cer", "fid"}
-_HIGHER = {"acc", "accuracy", "auc", "auroc", "precision", "recall", "dice", "iou", "miou", "map", "bleu"}
-_HIGHER |= {"f1", "r2", "psnr", "ssim", "rouge", "reward"}
 
 
 class Point(NamedTuple):
@@ -27,8 +24,11 @@ class Series:
     """One metric."""
 
     def __init__(self, stage: str, name: str, scope: str) -> None:
-        self.stage, self.name, self.scope = stage, name, scope
-        self.count = self.non_finite = 0
+        self.stage = stage
+        self.name = name
+        self.scope = scope
+        self.count = 0
+        self.non_finite = 0
         self.last = Point(0, math.nan)
         self.lowest: Point | None = None
         self.highest: Point | None = None
@@ -47,15 +47,8 @@ class Series:
                 self.highest = Point(iterations[values.index(high)], high)
 
     @property
-    def direction(self) -> Literal["lowest", "highest"] | None:
-        """Which extreme is the good one, if the name tells."""
-        words = set(re.split(r"[^a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", self.name).lower()))
-        words |= {word.rstrip("0123456789") for word in words}
-        return "lowest" if words & _LOWER else "highest" if words & _HIGHER else None
-
-    @property
     def best(self) -> Point | None:
-        return {"lowest": self.lowest, "highest": self.highest}.get(self.direction or "")
+        return {"min": self.lowest, "max": self.highest, None: None}[direction_of(self.name)]
 
     def as_json(self) -> dict[str, Any]:
         points = {name: getattr(self, name) for name in ("last", "lowest", "highest", "best")}

@@ -10,8 +10,8 @@ from pathlib import Path
 import click
 
 from trainhooks import JournalError
+from trainhooks._journal.format import SeriesKey
 from trainhooks._journal.lineage import Job, Lineage, journals_in
-from trainhooks._journal.scan import SeriesKey
 from trainhooks.support import suggest
 
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from ._journal.writer import JournalWriter
     from ._relay.charts import Charts
     from ._relay.relay import Relay
+    from ._relay.tracker import Sender, Tracker
 else:
     # These need json, subprocess and more, which would double the time that `import trainhooks` takes.
     _LAZY = {
@@ -31,6 +32,8 @@ else:
         "Charts": "._relay.charts",
         "JournalWriter": "._journal.writer",
         "Relay": "._relay.relay",
+        "Sender": "._relay.tracker",
+        "Tracker": "._relay.tracker",
         "replay": "._journal.replay",
     }
 
@@ -57,8 +60,10 @@ __all__ = [
     "Reading",
     "Relay",
     "Run",
+    "Sender",
     "Signals",
     "StateError",
+    "Tracker",
     "find_place",
     "get_logger",
     "gradient_norm",

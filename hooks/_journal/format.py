@@ -1,4 +1,4 @@
-"""The journal's format: one JSON object a line, described in docs/journal.md."""
+"""The journal's format: one JSON object a line, described in docs/formats.md."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 import json
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, get_args
 
 from .._values.errors import describe
@@ -20,6 +20,7 @@ _MAX_ERROR_CHARS = 10_000
 OPENING = b'{"event":"run_start",'
 
 Record = dict[str, Any]
+SeriesKey = tuple[str, str, str]  # stage, name, and a metric's scope or an artifact's kind
 
 # Plain JSON has no words for these, and pandas refuses a whole number beyond 64 bits.
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
@@ -71,7 +72,38 @@ def decode(line: bytes) -> Record:
                 checked[name] = read(value)
         except (TypeError, ValueError, KeyError, OverflowError):
             raise ValueError(f"its {name!r} is missing or has a wrong value") from None
-    return checked
+    return _upgrade(checked)
+
+
+def points_of(record: Record) -> dict[SeriesKey, Any]:
+    """What a record puts on charts: the values of its metrics, or the path of its artifact."""
+    if record["event"] == "artifact":
+        return {(record["stage"], record["name"], record["kind"]): record["path"]}
+    metrics = record.get("metrics", {})
+    return {(record["stage"], name, record["scope"]): value for name, value in metrics.items()}
+
+
+def is_batch_loss(series: SeriesKey) -> bool:
+    _, name, scope = series
+    return scope == "batch" and "loss" in name.lower()
+
+
+def without(record: Record, series: Collection[SeriesKey]) -> Record | None:
+    """The record less its points of these series, or `None` if it has no others."""
+    points = points_of(record)
+    kept = {key[1]: value for key, value in points.items() if key not in series}
+    if len(kept) == len(points):
+        return record
+    return {**record, "metrics": ReadOnly(kept)} if kept else None
+
+
+def _upgrade(record: Record) -> Record:
+    """Version 1 counts no steps and names no job. Its parents are found in `lineage`."""
+    if record["step"] is None:
+        record["step"] = record["iteration"]
+    if record["event"] == "run_start":
+        record["job_id"] = record["job_id"] or record["id"]
+    return record
 
 
 @functools.cache
@@ -206,4 +238,5 @@ _FIELDS["run_start"] |= {
 _FIELDS["run_end"] |= {
     "plugins": lambda value: {name: _stats(item) for name, item in _object(value or {}).items()},
     "lost": lambda value: _count(value or 0),
+    "requeue": bool,
 }

@@ -32,8 +32,9 @@ class JobScan:
         self.params: dict[str, Any] = {}
 
     def __iter__(self) -> Iterator[Column]:
-        for entry, until in self._job.line:
-            scan = Scan(entry.path, until)
+        for segment in self._job.line:
+            entry = segment.entry
+            scan = Scan(segment.open())
             yield from scan
             # An evaluation may add to what the model was trained with, but does not change it.
             self.params |= {n: v for n, v in scan.params.items() if entry.is_fit or n not in self.params}
@@ -54,7 +55,10 @@ class History:
             self._columns.setdefault(column.key[:2], []).append(column)
         for columns in self._columns.values():
             columns.sort(key=lambda column: column.key[2] != "batch")  # at one iteration, a batch comes first
-        self.job_id, self.name, self.status, self.params = job.id, job.name, scan.tip.status, scan.params
+        self.job_id = job.id
+        self.name = job.name
+        self.status = scan.tip.status
+        self.params = scan.params
         self.metrics = list(self._columns)
 
     def series(self, name: str, stage: str = "train") -> list[tuple[int, float]]:

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
+import collections
 import struct
 import time
 from array import array
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-from .._values.errors import JournalError
 from .file import lost_at_the_end
-from .format import Record, fastest_loads
+from .format import Record, SeriesKey, fastest_loads
 from .liveness import FRESH_SECONDS, is_alive
 from .reader import JournalReader
 
-NO_LIMIT = 2**63
 # Columns are handed over after this many bytes of the file, which bounds the memory.
 _CHUNK_BYTES = 16 << 20
 _WHOLE_FIELDS = 4  # of a row: the line's number, iteration, step and epoch
-
-SeriesKey = tuple[str, str, str]  # stage, name, scope
 
 
 class Rows(NamedTuple):
@@ -39,13 +36,14 @@ class Column(NamedTuple):
 
 
 class Scan:
-    """Iterate it for a journal's columns, up to iteration `until`. Its attributes are whole afterwards."""
+    """Iterate it for the columns of what a reader reads. Its attributes are whole afterwards."""
 
     start: Record
     latest: Record
 
-    def __init__(self, path: str, until: int = NO_LIMIT) -> None:
-        self.path, self._until = path, until
+    def __init__(self, reader: JournalReader) -> None:
+        self.path = reader.path
+        self._reader = reader
         self.params: dict[str, Any] = {}
         self.checkpoint: str | None = None
         self.total_iterations: int | None = None
@@ -71,27 +69,31 @@ class Scan:
         return int(self.end["lost"]) if self.end else lost_at_the_end(self.path)
 
     def __iter__(self) -> Iterator[Column]:
-        with JournalReader(self.path) as reader:
-            if (start := reader.read()) is None:
-                raise JournalError(f"{self.path} holds no whole event: its run ended before it began")
-            self.start = start
+        with self._reader as reader:
+            self.start = reader.read_start()
             # Asked first: a run that ends while this reads was not killed.
-            self.alive = is_alive(start["process"])
-            self._take(start, 1)
+            self.alive = is_alive(self.start["process"])
+            self._take(self.start, 1)
             while self._read_chunk(reader):
                 yield from self._columns()
             yield from self._columns()
 
+    def finish(self) -> Self:
+        """Read it for its attributes alone."""
+        collections.deque(self, maxlen=0)
+        return self
+
     def _read_chunk(self, reader: JournalReader) -> bool:
-        """The two common lines are taken at a glance. Whatever is new or odd gets the reader's checks."""
-        loads, tables, until = fastest_loads(), self._tables, self._until
-        room, number, glanced, goes_on = _CHUNK_BYTES, reader.line, None, False
-        for raw in reader.raw_lines():
-            number += 1
+        """Whether more follows. The two common lines are taken at a glance, and all others by the reader."""
+        loads, tables, until = fastest_loads(), self._tables, reader.until  # locals are quicker
+        room = _CHUNK_BYTES
+        glanced = None
+        for number, raw in enumerate(reader.raw_lines(), reader.line + 1):
             try:
                 record = loads(raw)
-                event, iteration = record["event"], record["iteration"]
-                is_taken = iteration <= until and "total_iterations" not in record
+                event = record["event"]
+                iteration = record["iteration"]
+                is_taken = iteration < until and "total_iterations" not in record and "for" not in record
                 if is_taken and event == "metrics":
                     metrics = record["metrics"]
                     pack, table = tables[record["stage"], record["scope"], *metrics]
@@ -103,26 +105,27 @@ class Scan:
                 is_taken = False
             if is_taken:
                 glanced = raw, number
-            elif record := reader.check(raw, number):
-                if record["iteration"] > until:
-                    break
-                glanced = None
-                self._take(record, number)
+            else:
+                if glanced:  # it may be the latest
+                    self.latest = reader.check(*glanced) or self.latest
+                    glanced = None
+                if record := reader.check(raw, number):
+                    self._take(record, number)
                 if self.end:
                     reader.read()  # refuses whatever follows
-                    break
-            elif not raw.endswith(b"\n"):  # being written: its rest must not pass for a line
-                break
-            if (room := room - len(raw)) < 0:
-                goes_on = True
+                # The rest of a line that is being written must not pass for a line.
+                if self.end or reader.is_past_limit or not raw.endswith(b"\n"):
+                    return False
+            room -= len(raw)
+            if room < 0:
                 break
         if glanced:
             self.latest = reader.check(*glanced) or self.latest
-        reader.line = number
-        return goes_on
+        return room < 0
 
     def _take(self, record: Record, line: int) -> None:
-        self.latest, event, iteration = record, record["event"], record["iteration"]
+        self.latest = record
+        event = record["event"]
         self.total_iterations = record["total_iterations"] or self.total_iterations
         if event == "metrics":
             metrics = record["metrics"]
@@ -130,8 +133,8 @@ class Scan:
             if shape not in self._tables:
                 self._tables[shape] = struct.Struct(f"={_WHOLE_FIELDS}q{1 + len(metrics)}d").pack, bytearray()
             pack, table = self._tables[shape]
-            step = iteration if record["step"] is None else record["step"]
-            table += pack(line, iteration, step, record["epoch"], record["time"], *metrics.values())
+            counters = record["iteration"], record["step"], record["epoch"], record["time"]
+            table += pack(line, *counters, *metrics.values())
         elif event == "params":
             self.params.update(record["params"])
         elif event == "checkpoint":
@@ -142,7 +145,8 @@ class Scan:
     def _columns(self) -> Iterator[Column]:
         parts: dict[SeriesKey, list[Column]] = {}
         for (stage, scope, *names), (_, table) in self._tables.items():
-            wholes, floats, width = array("q", table), array("d", table), _WHOLE_FIELDS + 1 + len(names)
+            wholes, floats = array("q", table), array("d", table)
+            width = _WHOLE_FIELDS + 1 + len(names)
             line, iteration, step, epoch = (wholes[index::width] for index in range(_WHOLE_FIELDS))
             rows = Rows(line, iteration, step, epoch, floats[_WHOLE_FIELDS::width])
             for index, name in enumerate(names, _WHOLE_FIELDS + 1):
@@ -154,13 +158,14 @@ class Scan:
             if len(columns) == 1:
                 yield columns[0]
                 continue
-            # This name came in different company, so its rows are put back in the order of the file.
-            if (company := tuple(id(column.rows) for column in columns)) not in merged:
+            # This metric was logged beside varying others, so it is in several tables: restore its order.
+            tables = tuple(id(column.rows) for column in columns)
+            if tables not in merged:
                 lines = [line for column in columns for line in column.rows.line]
                 order = sorted(range(len(lines)), key=lines.__getitem__)
                 fields = zip(*(column.rows for column in columns), strict=True)
-                merged[company] = order, Rows(*(_gather(field, order) for field in fields))
-            order, rows = merged[company]
+                merged[tables] = order, Rows(*(_gather(field, order) for field in fields))
+            order, rows = merged[tables]
             yield Column(key, rows, _gather(tuple(column.values for column in columns), order))
 
 

@@ -15,6 +15,7 @@ from .._values.errors import ConfigError
 from .._values.metrics import ReadOnly
 from .._values.secrets import redact
 from ..specs import EVENTS, ArtifactKind, Scope, Status, hookimpl
+from ..support import checked
 from .file import JournalFile
 from .format import FORMAT_VERSION, RUN_FIELDS, dumps, encode
 from .liveness import this_process
@@ -22,6 +23,7 @@ from .liveness import this_process
 _MAX_TEMPLATES = 256
 _CHECK_SECONDS = 5.0
 _ITERATION_END = b'{"event":"iteration_end","time":%.6f,"iteration":%d,"epoch":%d,"step":%d}\n'
+_CLOSED = {"_file": None, "_journal": None, "artifact_directory": None}
 _MID_RUN = [e for e in EVENTS.values() if not e.live and e.name not in ("run_start", "run_end")]
 
 # For each run, the files that its further writers may link to.
@@ -35,9 +37,8 @@ class JournalWriter:
     A run's writers on one file system share a file, which the first of them writes for all.
     """
 
-    def __init__(self, directory: str | os.PathLike[str]) -> None:
-        if not isinstance(directory, str | os.PathLike):
-            raise ConfigError(f"the journal's directory must be a path, not {type(directory).__name__}")
+    @checked
+    def __init__(self, directory: os.PathLike[str] | str) -> None:
         self.path: Path | None = None
         self.artifact_directory: Path | None = None
         self._directory = os.path.expanduser(directory)
@@ -60,8 +61,10 @@ class JournalWriter:
         self._journal = next((f for f in shared if not f.closed and f.link(self._directory)), None)
         try:
             if self._journal is None:
-                self._journal = self._file = JournalFile(self._directory, run)
-                self._total, self._check_at = None, run.time + _CHECK_SECONDS
+                self._file = JournalFile(self._directory, run)
+                self._journal = self._file
+                self._total = None
+                self._check_at = run.time + _CHECK_SECONDS
                 described = {name: getattr(run, name) for name in RUN_FIELDS}
                 process = this_process() if run.live else None
                 self._write("run_start", run, {"version": FORMAT_VERSION, **described, "process": process})
@@ -138,8 +141,11 @@ class JournalWriter:
     def _end(self, file: JournalFile, run: Run, status: Status, error: BaseException | None) -> None:
         file.await_artifacts()
         stats = {name: dataclasses.asdict(stats) for name, stats in run.stats().items()}
+        extra = {"plugins": stats, "lost": file.lost} | (
+            {"requeue": True} if getattr(run, "requeue", False) else {}
+        )
         try:
-            self._write("run_end", run, {"plugins": stats, "lost": file.lost}, status=status, error=error)
+            self._write("run_end", run, extra, status=status, error=error)
         except OSError:
             file.give_up_backlog()
         file.restore_if_gone()
@@ -171,12 +177,13 @@ class JournalWriter:
         return template
 
     def _close(self) -> None:
-        file, self._file, self._journal, self.artifact_directory = self._file, None, None, None
+        file = self._file
+        vars(self).update(_CLOSED)
         if file:
             file.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_file": None, "_journal": None, "artifact_directory": None, "_templates": {}}
+        return {**vars(self), **_CLOSED, "_templates": {}}
 
 
 def _line(event: str, run: Run, fields: Mapping[str, Any]) -> bytes:

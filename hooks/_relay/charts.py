@@ -1,20 +1,16 @@
-"""`Charts`: what the helper side of every tracker shares. Names, the x axis, and going back."""
+"""`Charts`: tells the helper side of a tracker what to show, under which name and at which step."""
 
 from __future__ import annotations
 
-import hashlib
-import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, NamedTuple
 
 from .._runtime.run import Run
-from .._values.errors import ConfigError
-from .._values.logging import get_logger
 from ..specs import Scope, Status, hookimpl
+from ..support import checked
+from .names import choose_chart
 from .outbox import Outbox
-from .past import Past
-
-log = get_logger("trainhooks")
+from .past import Line, Past
 
 
 class Charts:
@@ -26,20 +22,13 @@ class Charts:
         stage_prefix: Whether a name is `stage/name`, or stays as it was logged.
         axis: Whether charts count batches (`iteration`) or updates (`step`).
         rewind: After a resume from behind the last logged point, `keep` the tracker's run, or `fork` a new
-            one, which hears the surviving line first.
+            one, which hears the surviving line first. `auto` forks only if the repeated values differ.
     """
 
     # Set by a tracker that can clear its run. It hears the surviving line again, in place of a fork.
     rewrites = False
-
-    class Line(NamedTuple):
-        """Where in the tracker a run belongs."""
-
-        key: str  # of the tracker's run: the job, or 32 letters and digits after a fork
-        supersedes: str | None = None  # the key to mark, if this run forks
-        replaces: tuple[str, ...] = ()  # the ids of the runs whose points to clear, if this one rewrites
-        stages_ahead: frozenset[str] = frozenset()  # for an evaluation: those charted beyond its point
-        is_new: bool = True  # false if an earlier helper has delivered a part of this run
+    # True from the start until the surviving line has been heard.
+    is_catching_up = False
 
     class Moment(NamedTuple):
         """Where a value goes on a chart."""
@@ -53,61 +42,31 @@ class Charts:
             """For a file's name. It sorts by step, and keeps two events of one step apart."""
             return f"step-{self.step:07d}-{round(self.time * 1e6):x}"
 
+    @checked
     def __init__(
         self,
         *,
         stage_prefix: bool = True,
         axis: Literal["iteration", "step"] = "iteration",
-        rewind: Literal["keep", "fork"] = "keep",
+        rewind: Literal["auto", "keep", "fork"] = "auto",
     ) -> None:
-        if not isinstance(stage_prefix, bool):
-            raise ConfigError(f"'stage_prefix' must be true or false, not {stage_prefix!r}")
-        if axis not in ("iteration", "step"):
-            raise ConfigError(f"'axis' must be 'iteration' or 'step', not {axis!r}")
-        if rewind not in ("keep", "fork"):
-            raise ConfigError(f"'rewind' must be 'keep' or 'fork', not {rewind!r}")
-        self.stage_prefix, self.axis, self.rewind = stage_prefix, axis, rewind
-        self._journal: str | None = None
-        self._past, self._is_new = Past(None), True
-        self._stages: dict[str, str | None] = {}  # of each bare name; None once a collision is warned of
+        self.stage_prefix = stage_prefix
+        self.axis = axis
+        self.rewind = rewind
+        self._past: Past | None = None  # known in a helper only
+        self._chart_owners: dict[str, list[str]] = {}
+        self._chart_names: dict[
+            tuple[str, ...], list[str]
+        ] = {}  # by the kind, the stage and an event's names
         self._held: dict[str, float] = {}
         self._held_at = Charts.Moment(0, 0, 0.0)
         self._updates = 0  # `run.step` before the batch in hand
         self._outboxes: list[Outbox] = []
+        self._slow_outboxes: list[Outbox] = []  # the helper empties each on a thread of its own
 
-    @property
-    def options(self) -> dict[str, Any]:
-        """The arguments, for a relay's `options_for_helper`."""
-        return {"stage_prefix": self.stage_prefix, "axis": self.axis, "rewind": self.rewind}
-
-    def follow(self, journal: str | os.PathLike[str] | None, *, is_new: bool = True) -> None:
-        """Name the run's journal. In a helper that is done for you, before `on_run_start`."""
-        self._journal, self._is_new = None if journal is None else os.fspath(journal), is_new
-
-    def line(self, job: str) -> Charts.Line:
+    def line(self, job: str) -> Line:
         """Where the run belongs, as told by the job's journals that lie beside its own."""
-        past = self._read_past()
-        keys = [job, *(hashlib.sha256(f"{job} {fork}".encode()).hexdigest()[:32] for fork in past.forks)]
-        return Charts.Line(
-            keys[-1],
-            keys[-2] if self._starts_over("fork") and past.forks else None,
-            tuple(past.runs) if self._starts_over("rewrite") and past.is_whole else (),
-            frozenset(past.stages_ahead),
-            self._is_new,
-        )
-
-    def _earlier_events(self) -> Iterator[tuple[str, tuple[Any, ...]]]:
-        """What the helper delivers after `on_run_start`, ahead of the run's own events."""
-        past = self._read_past()
-        if self._starts_over("keep"):
-            log.warning(
-                "this run goes on from behind the last logged point, so its charts double back: "
-                'set rewind="fork" to go on in a new run that holds only the surviving line'
-            )
-        elif self._starts_over("fork") or (self._starts_over("rewrite") and past.is_whole):
-            if not past.is_whole:
-                log.warning("the new run's charts start late: an earlier journal of the job is missing")
-            yield from past.events()
+        return self._past.line(job) if self._past else Line(job)
 
     def add_metrics(self, metrics: Mapping[str, float], at: Charts.Moment, scope: Scope) -> None:
         """Take values under their final names."""
@@ -125,8 +84,12 @@ class Charts:
         `send` gets up to `size` items. It raises to be called again with the same ones, and returns the
         reason if the tracker refuses them for good. Then the refused items are found and left out.
         """
-        self._outboxes.append(Outbox(send, size))
+        self._outboxes.append(Outbox(send, size, self.refusal))
         return self._outboxes[-1]
+
+    def refusal(self, error: Exception) -> str | None:
+        """The reason, if this error of an outbox's `send` means that the tracker refuses the items."""
+        return None
 
     def flush(self) -> bool:
         """Empty the outboxes, in the order of their making. False while a step's values are held back."""
@@ -138,7 +101,7 @@ class Charts:
     def on_metrics(
         self, run: Run, metrics: Mapping[str, float], stage: str, scope: Scope, iteration: int, epoch: int
     ) -> None:
-        named = {self._final_name(name, stage): value for name, value in metrics.items()}
+        named = dict(zip(self._charts_of("metric", stage, metrics, iteration), metrics.values(), strict=True))
         if self.axis == "iteration":
             self.add_metrics(named, Charts.Moment(iteration, epoch, run.time), scope)
         elif scope == "batch":
@@ -155,42 +118,44 @@ class Charts:
         self._updates = run.step
 
     # What is left of an uneven accumulation is stepped after the epoch's last batch.
-    on_epoch_start = on_epoch_end = on_iteration_end
+    on_epoch_start = on_iteration_end
+    on_epoch_end = on_iteration_end
 
     @hookimpl
     def on_artifact(self, run: Run, name: str, kind: str, path: str, stage: str) -> None:
-        if os.path.isfile(path):
-            self.add_artifact(self._final_name(name, stage), kind, path, self.moment(run))
-        else:
-            log.warning(f"the {kind} {name!r} is left out: its file is gone", path=path)
+        (chart,) = self._charts_of(kind, stage, [name], run.iteration)
+        self.add_artifact(chart, kind, path, self.moment(run))
 
     @hookimpl
     def on_run_end(self, run: Run, status: Status, error: BaseException | None) -> None:
-        """Send the rest. Batches after the last update go to the step that they were meant for."""
-        if self._held:
+        """Send the rest. Batches after the last update go to their step, unless a resume will finish it."""
+        if self._held and (status != "interrupted" or run.step > self._updates):
             self._release(self._held_at)
         self.flush()
 
-    def _read_past(self) -> Past:
-        if self._past.journal != self._journal:
-            self._past = Past(self._journal)
-        return self._past
-
-    def _starts_over(self, rewind: str) -> bool:
-        return ("rewrite" if self.rewrites else self.rewind) == rewind and self._is_new and self._past.rewound
+    def _follow(self, past: Past) -> None:
+        self._past = past
+        self._chart_owners = past.delivery.charts
 
     def _release(self, at: Charts.Moment) -> None:
         self.add_metrics(self._held, at, "batch")
         self._held = {}
 
-    def _final_name(self, name: str, stage: str) -> str:
-        if self.stage_prefix:
-            return f"{stage}/{name}"
-        first = self._stages.setdefault(name, stage)
-        if first not in (stage, None):
-            self._stages[name] = None
-            log.warning(
-                f"{name!r} is logged at the stages {first!r} and {stage!r}, which share one chart: "
-                f"rename one, or set stage_prefix=True"
-            )
-        return name
+    def _charts_of(self, kind: str, stage: str, names: Collection[str], iteration: int) -> list[str]:
+        event = kind, stage, *names
+        if event not in self._chart_names:
+            if len(self._chart_names) > 256:  # names that come in ever new company must not fill the memory
+                self._chart_names.clear()
+            self._chart_names[event] = self._choose_charts(kind, stage, names, iteration)
+        return self._chart_names[event]
+
+    def _choose_charts(self, kind: str, stage: str, names: Collection[str], iteration: int) -> list[str]:
+        past = self._past
+        if past and past.delivery.old_names:
+            return [f"{stage}/{name}" if self.stage_prefix else name for name in names]
+        written = past.names_ahead(iteration) if past else set()
+        written.update((stage, name) for name in names)
+        owners = self._chart_owners
+        return [
+            choose_chart([stage, name, kind], owners, written, prefix=self.stage_prefix) for name in names
+        ]

@@ -1,95 +1,238 @@
-"""What a job did before the run that a relay's worker delivers."""
+"""What a job did before the run that is being delivered, and so where in the tracker that run belongs."""
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import heapq
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from .._journal.lineage import Entry, Lineage, Segment, journals_in, relay_option
-from .._journal.reader import JournalReader
-from .._journal.replay import Playback
+from .._journal.delivery import Delivery
+from .._journal.format import Record, points_of
+from .._journal.lineage import Entry, Lineage, Segment, journals_in, line_to
+from .._journal.reader import NO_LIMIT, JournalReader
+from .._journal.scan import Scan
+from .._values.errors import JournalError
+from .._values.logging import get_logger
+from .repeats import Diverged, Repeats
 
-_CHARTED = {"on_params", "on_metrics", "on_artifact", "on_iteration_end", "on_epoch_start", "on_epoch_end"}
+_CHARTED = {"params", "metrics", "artifact", "iteration_end", "epoch_start", "epoch_end"}
+_LOOK_AHEAD_RECORDS = 1_000
+
+log = get_logger("trainhooks")
+
+
+class Line(NamedTuple):
+    """Where in the tracker a run belongs."""
+
+    key: str  # of the tracker's run: the job, or 32 letters and digits after a fork
+    supersedes: str | None = None  # the key to mark, if this run forks
+    replaces: tuple[str, ...] = ()  # the ids of the runs whose points to clear, if this one rewrites
+    is_behind: bool = False  # for an evaluation: its charts have points beyond it
+    is_new: bool = True  # false if an earlier helper has delivered a part of this run
+    may_repeat: bool = False  # an earlier helper may have sent more than it recorded
+    newer_status: str | None = None  # of a newer run that the tracker has heard of, and that must stand
+
+
+def runs_of_job(journal: str, delivery: Delivery) -> dict[Entry, Delivery]:
+    """The runs that this relay has journals of beside `journal`, for the same job. The oldest is first."""
+    with JournalReader(journal) as reader:
+        run_id = reader.read_start()["id"]
+    deliveries = {journal: delivery}
+    for path in journals_in(Path(journal).parent):
+        other = None if run_id[:8] in path.name else Delivery.find(str(path))  # a replay copies a run's id
+        is_same_relay = other and (other.plugin, other.instance) == (delivery.plugin, delivery.instance)
+        if other and is_same_relay and other.job in (delivery.job, None):
+            deliveries[str(path)] = other
+    runs = Lineage(deliveries, skip_damaged=True).runs
+    job_id = runs[run_id].job_id
+    return {
+        run: deliveries[run.path] for run in runs.values() if deliveries[run.path].job or run.job_id == job_id
+    }
 
 
 class Past:
-    """A job up to the start of one journal's run, as the same relay's journals beside it tell.
+    """Later runs do not change where a run belongs, so a late or a repeated delivery gets the same answers.
 
-    Attributes:
-        rewound: Whether the run is a fit that does not go on from the job's last logged point.
-        forks: The ids of the rewound fits that had `rewind="fork"`, oldest first, this run included.
-        runs: The ids of the job's earlier runs.
-        is_whole: Whether the journals reach back to the job's start.
-        stages_ahead: The stages that the job has logged beyond the point where the run starts.
+    `rewind` stands for runs that recorded none. It is "rewrite" for a tracker that can clear its run.
     """
 
-    def __init__(self, journal: str | None) -> None:
-        self.journal = journal
-        self.rewound = self.is_whole = False
-        self.forks: list[str] = []
-        self.runs: list[str] = []
-        self.stages_ahead: set[str] = set()
-        self._line: list[Segment] = []
-        if journal is None:
-            return
-        with JournalReader(journal) as reader:
-            start = reader.read()
-        if start and (start["iteration"] or start["parent_id"]):
-            relay = _relay_of(journal)
-            beside = [other for other in journals_in(Path(journal).parent) if _relay_of(other) == relay]
-            lineage = Lineage(beside, skip_damaged=True)
-            if own := lineage.runs.get(start["id"]):
-                self._trace(lineage, own)
+    def __init__(self, journal: str, delivery: Delivery, rewind: str = "auto") -> None:
+        self.delivery = delivery
+        self._default_rewind = rewind
+        self._deliveries = runs_of_job(journal, delivery)
+        runs = list(self._deliveries)
+        position = [run.path for run in runs].index(journal)
+        self.own = runs[position]
+        self._earlier = runs[:position]
+        self._later = runs[position + 1 :]
+        self._is_new = not delivery.lines
+        self._may_repeat = delivery.begun
+        self._is_followed = False  # a plugin that never asks where the run belongs cannot be moved
+        self._repeats: Repeats | None = None
+        self._written: set[tuple[str, str]] = set()
+        self._looked_until = -1
+        self._forks: list[str] = []
+        self._charted: dict[Entry, int] = {}  # how far each fit's points are in the tracker's run
+        self._is_rewound = False
+        for run in self._earlier:
+            delivery.charts = self._deliveries[run].charts | delivery.charts
+            delivery.old_names |= self._deliveries[run].old_names
+        self._trace([run for run in runs[: position + 1] if run.is_fit])
 
-    def events(self) -> Iterator[tuple[str, tuple[Any, ...]]]:
-        """The surviving line as hooks and their arguments, by iteration. Each `run` is the earlier one."""
-        fits = (event for segment in self._line if segment.entry.is_fit for event in _events_of(segment))
-        evaluations = sorted((s for s in self._line if not s.entry.is_fit), key=lambda s: s.entry.iteration)
-        others = (event for segment in evaluations for event in _events_of(segment))
-        return heapq.merge(fits, others, key=lambda event: event[1][0].iteration)
+    def keys(self, job: str) -> list[str]:
+        """Those of the tracker's runs so far."""
+        return [job, *(hashlib.sha256(f"{job} {fork}".encode()).hexdigest()[:32] for fork in self._forks)]
 
-    def _trace(self, lineage: Lineage, own: Entry) -> None:
-        # Later runs do not count, so that a late or a repeated delivery gets the same answers.
-        job = lineage.job_of(own)
-        runs = [run for run in lineage.runs.values() if run.time <= own.time and lineage.job_of(run) == job]
-        self.runs = [run.id for run in runs if run is not own]
-        charted: dict[str, int] = {}
-        for fit in (run for run in runs if run.is_fit):
-            line = lineage.line_to(fit, [])
-            rewound = bool(charted) and charted != _points(line[:-1])
-            if rewound and relay_option(fit.path, "rewind") == "fork":
-                self.forks.append(fit.id)
-            if fit is own:
-                self.rewound = rewound
-            else:
-                charted = _points(line)
-        line = lineage.line_to(own, runs)
-        self._line = [segment for segment in line if segment.entry is not own]
-        first = line[0].entry
-        self.is_whole = not first.iteration or first.start["job_id"] == first.id
-        if not own.is_fit:
-            stages = (item for run in runs if run is not own for item in run.outline.logged.items())
-            self.stages_ahead = {stage for stage, iteration in stages if iteration > own.iteration}
+    def line(self, job: str) -> Line:
+        self._is_followed = True
+        keys = self.keys(job)
+        is_starting_over = self._is_new and self._starts_over()
+        is_rewrite = self._default_rewind == "rewrite"
+        return Line(
+            keys[-1],
+            keys[-2] if is_starting_over and not is_rewrite else None,
+            tuple(run.id for run in self._earlier) if is_starting_over and is_rewrite else (),
+            is_rewrite and self._is_behind(),
+            self._is_new,
+            self._may_repeat,
+            self._newer_status(),
+        )
+
+    def prepare(self, axis: str) -> bool:
+        """After the plugin's start. Returns whether the plugin must hear `surviving_line` first."""
+        own = self.own
+        if self._starts_over():
+            return self._is_new
+        if not self._is_rewound:
+            earlier = {fit: until for fit, until in self._charted.items() if own.is_fit}
+            self._repeats = Repeats(earlier, own.iteration, by_steps=axis == "step")
+        elif self._is_new:
+            self._warn_of_doubling()
+        is_orphan = own.is_fit and own.iteration and not own.parent and own.job_id != own.id
+        if is_orphan and self._rewind_of(own) == "auto" and not self._may_repeat:
+            log.warning(
+                "the job's earlier journals are not here, so points that this run repeats are charted twice",
+                folder=str(Path(own.path).parent),
+            )
+        return False
+
+    def surviving_line(self) -> Iterator[tuple[Entry, Record]]:
+        """What led up to the run, by iteration."""
+        if not self._reaches_start():
+            log.warning("the new run's charts start late: an earlier journal of the job is missing")
+        line = [segment for segment in line_to(self.own, self._earlier) if segment.entry is not self.own]
+        fits = [segment for segment in line if segment.entry.is_fit]
+        evaluations = sorted((one for one in line if one not in fits), key=lambda one: one.entry.iteration)
+        return heapq.merge(_records(fits), _records(evaluations), key=lambda pair: pair[1]["iteration"])
+
+    def sift(self, record: Record) -> Record | None:
+        """What the tracker lacks of a record. Raises `Diverged` if the delivery must start over."""
+        try:
+            return self._repeats.sift(record) if self._repeats else record
+        except Diverged:
+            if self._can_start_over():
+                raise
+        self._repeats = None
+        if not self.delivery.diverged:
+            self._warn_of_doubling()
+        self.delivery.diverged = True
+        return record
+
+    def abandoned_end(self) -> Record:
+        """The last record of the fit whose points a run that diverges leaves behind."""
+        return [run for run in self._earlier if run.is_fit][-1].last
+
+    def names_ahead(self, iteration: int) -> set[tuple[str, str]]:
+        """The stages and names that the run logs from here on, as far as a short look tells."""
+        if iteration > self._looked_until:
+            for record in itertools.islice(self.own.records(iteration), _LOOK_AHEAD_RECORDS):
+                self._written.update(key[:2] for key in points_of(record))
+                self._looked_until = record["iteration"]
+        return self._written
+
+    def _trace(self, fits: list[Entry]) -> None:
+        charted: dict[Entry, int] = {}
+        for fit in fits:
+            if not (fit.iteration or fit.start["parent_id"]):  # from scratch, under a key that was given
+                charted = {}
+                self._forks = []
+            line = fit.ancestry()
+            ancestors = list(line.items())[1:]
+            is_off_line = any(
+                run.has_points(charted.get(run, run.iteration), until) for run, until in ancestors
+            )
+            is_rewound = is_off_line or (
+                self._rewind_of(fit) != "auto"
+                and any(run.has_points(fit.iteration, until) for run, until in charted.items())
+            )
+            if fit is self.own:
+                self._charted = dict(charted)
+                self._is_rewound = is_rewound
+            if is_rewound or self._deliveries[fit].diverged:
+                charted = line
+                self._forks += [fit.id] if self._may_fork(fit) else []
+            charted[fit] = NO_LIMIT
+
+    def _rewind_of(self, run: Entry) -> str:
+        recorded = self._deliveries[run].options.get("rewind", self._default_rewind)
+        return "rewrite" if self._default_rewind == "rewrite" else str(recorded)
+
+    def _may_fork(self, run: Entry) -> bool:
+        rewind = self._rewind_of(run)
+        return rewind == "fork" or (rewind == "auto" and not self._deliveries[run].job_is_given)
+
+    def _starts_over(self) -> bool:
+        return (self._is_rewound or self.delivery.diverged) and self._can_start_over()
+
+    def _can_start_over(self) -> bool:
+        can_rewrite = self._default_rewind == "rewrite" and self._is_whole
+        is_movable = self._is_followed or self._rewind_of(self.own) != "auto"
+        return is_movable and (can_rewrite or self._may_fork(self.own))
+
+    def _reaches_start(self) -> bool:
+        first = list(self.own.ancestry())[-1]
+        return not first.iteration or first.start["job_id"] == first.id
+
+    @functools.cached_property
+    def _is_whole(self) -> bool:
+        """Whether the journals can give back every point that a rewrite would clear."""
+        ancestors = list(self.own.ancestry().items())[1:]
+        try:
+            for run, until in ancestors:
+                Scan(JournalReader(run.path, until)).finish()
+        except JournalError as error:
+            log.warning(f"the charts are not rewritten, since an earlier journal is damaged: {error}")
+            return False
+        return self._reaches_start() and all(run.last["iteration"] >= until for run, until in ancestors)
+
+    def _is_behind(self) -> bool:
+        own = self.own
+        if own.start["kind"] == "test":
+            return any(run.has_stage("test", own.iteration) for run in self._earlier)
+        return not own.is_fit and any(run.has_points(own.iteration) for run in self._earlier)
+
+    def _newer_status(self) -> str | None:
+        # An evaluation that ran beside a fit does not have the last word on it.
+        newer = [run for run in self._later if run.is_fit or run.time > self.own.last["time"]]
+        heard = [run for run in newer if self._deliveries[run].begun]
+        return str(heard[-1].last.get("status", "interrupted")) if heard else None
+
+    def _warn_of_doubling(self) -> None:
+        if self._default_rewind != "rewrite":
+            log.warning(
+                "this run goes on from behind the last logged point, so its charts double back: "
+                'set rewind="fork" to go on in a new run that holds only the surviving line'
+            )
 
 
-def _relay_of(journal: str | Path) -> tuple[str | None, ...]:
-    return relay_option(journal, "job", "experiment_key"), relay_option(journal, "plugin")
-
-
-def _points(line: list[Segment]) -> dict[str, int]:
-    """How far each run's points go on a line."""
-    logged = ((entry, until) for entry, until in line if entry.outline.logged)
-    return {entry.id: min(until, max(entry.outline.logged.values())) for entry, until in logged}
-
-
-def _events_of(segment: Segment) -> Iterator[tuple[str, tuple[Any, ...]]]:
-    with JournalReader(segment.entry.path) as reader:
-        playback = Playback(reader.read() or segment.entry.start)
-        for record in reader:
-            if record["iteration"] > segment.until:
-                break
-            hook, arguments = playback.enter(record)
-            if hook in _CHARTED and not record["for"]:
-                yield hook, arguments
+def _records(segments: list[Segment]) -> Iterator[tuple[Entry, Record]]:
+    for segment in segments:
+        with segment.open() as reader:
+            records = reader.skipping_damage()
+            yield from ((segment.entry, record) for record in records if record["event"] in _CHARTED)
+        if reader.damage:
+            log.warning(f"the new run lacks what was damaged: {reader.damage}")

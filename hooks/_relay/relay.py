@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
 import json
 import math
 import os
 import re
+import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Annotated, Any
 
+from .._journal.delivery import CHART_OPTIONS, Delivery
 from .._journal.file import lost_at_the_end
 from .._journal.writer import JournalWriter
 from .._loading.discovery import Installed
@@ -18,16 +19,18 @@ from .._loading.references import find_factory, reference_to
 from .._runtime.run import Run
 from .._values.errors import ConfigError, JournalError, StateError
 from .._values.logging import get_logger
-from .._values.options import check_options
 from ..specs import Status, hookimpl
-from .delivery import Delivery, resume_command, secret_options
+from ..support import Rule, check_options, checked, version_of
+from .command import resume_command, secret_options
 from .supervisor import Supervisor
 
-STATE_VERSION = 1
-_JOB = r"\w[\w.-]{0,99}"
+STATE_VERSION = 2
+_JOB = Rule(re.compile(r"\w[\w.-]{0,99}").fullmatch, "up to 100 letters, digits, '_', '.' and '-'")
+Seconds = Annotated[float, Rule(lambda seconds: 0 <= seconds < 1e6, "from 0 to 999,999 seconds")]
 
 log = get_logger("trainhooks")
-_serials = itertools.count()
+# For each run: the name and the job of each relay that has joined it.
+_relays_of: weakref.WeakKeyDictionary[Run, list[tuple[str, str]]] = weakref.WeakKeyDictionary()
 
 
 class Undelivered(RuntimeError):
@@ -51,40 +54,43 @@ class Relay(JournalWriter):
         job: A fixed value for the `job` property.
     """
 
+    @checked
     def __init__(
         self,
-        plugin: type | str,
+        plugin: Any,
         options: Mapping[str, Any] | None = None,
         *,
         directory: str | os.PathLike[str] = ".trainhooks",
-        deadline: float = 30.0,
-        start_timeout: float = 0.0,
-        job: str | None = None,
+        deadline: Seconds = 30.0,
+        start_timeout: Seconds = 0.0,
+        job: Annotated[str, _JOB] | None = None,
     ) -> None:
         super().__init__(directory)
-        for name, seconds in (("deadline", deadline), ("start_timeout", start_timeout)):
-            if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 <= seconds < 1e6:
-                raise ConfigError(f"{name!r} must be from 0 to 999,999 seconds, not {seconds!r}")
-        if job is not None and not (isinstance(job, str) and re.fullmatch(_JOB, job)):
-            raise ConfigError(f"'job' must be up to 100 letters, digits, '_', '.' and '-', not {job!r}")
         self._reference = reference_to(plugin)
         factory = find_factory(self._reference)
         self._options = _as_json(options or {})
         if options is not None or type(self).options_for_helper is Relay.options_for_helper:
             check_options(f"plugin {self._reference!r}", factory, self._options)
-        self.all_ranks = self._on_all_ranks = bool(getattr(factory, "all_ranks", False))
-        self._deadline, self._start_timeout = deadline, start_timeout
-        self._job, self._job_is_fixed, self._job_has_trained = job, job is not None, False
-        self._serial = next(_serials)
+        self.all_ranks = bool(getattr(factory, "all_ranks", False))
+        self.job_is_given = job is not None  # then `rewind="auto"` never leaves the tracker's run
+        self._on_all_ranks = self.all_ranks
+        self._deadline = deadline
+        self._start_timeout = start_timeout
+        self._given_job = job
+        self._job: str | None = None
+        self._job_has_trained = False
+        self._keeps_old_names = False
         self._supervisor: Supervisor | None = None
         self._on_progress: Callable[[int, int], None] | None = None
 
     @property
     def job(self) -> str:
-        """A name that stays the same from a fit to its tests and its resumes. A fresh fit gets a new one."""
-        if self._job is None:
-            self._job = os.urandom(16).hex()
-        return self._job
+        """The id of a fit with its tests and its resumes: `run.job_id`, unless one is given or stored.
+
+        Read before the job's first run, it is settled at random.
+        """
+        self._job = self._job or os.urandom(16).hex()
+        return self._given_job or self._job
 
     def options_for_helper(self) -> dict[str, Any]:
         """The plugin's options, asked for at each start. Override it to pass on `job`.
@@ -94,51 +100,59 @@ class Relay(JournalWriter):
         return dict(self._options)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"version": STATE_VERSION, "job": self.job}
+        job = self._given_job or self._job
+        return {"version": STATE_VERSION, "job": job, "old_names": self._keeps_old_names}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state.get("version") != STATE_VERSION or not re.fullmatch(_JOB, str(state.get("job", ""))):
-            raise StateError(
-                f"the saved state of {type(self).__name__} is damaged, or newer than version "
-                f"{STATE_VERSION}: upgrade trainhooks, or resume from another checkpoint"
-            )
-        if not self._job_is_fixed:
-            self._job, self._job_has_trained = str(state["job"]), False
+        state = _upgrade(state, type(self).__name__)
+        self._job = state["job"]
+        self._keeps_old_names = state["old_names"] and self._given_job in (None, self._job)
+        self._job_has_trained = False
 
     @hookimpl
     def on_run_start(self, run: Run) -> None:
-        self._choose_job(run)
+        name = self._command_name()
+        instance = self._join_job(run, name)
         if run.rank and run.live and not self._on_all_ranks:
             return
         options = _as_json(self.options_for_helper())
         super().on_run_start(run)
+        self._audience = name
+        journal = str(self.path)
+        delivery = Delivery(
+            name,
+            resume_command(journal, name, options),
+            self.job,
+            self.job_is_given,
+            instance,
+            {option: options[option] for option in CHART_OPTIONS if option in options},
+            self._keeps_old_names,
+        )
         try:
-            journal, name = str(self.path), self._command_name()
-            self._audience = name
-            delivery = Delivery(name, resume_command(journal, name, options))
             delivery.save(journal)
             self._supervisor = Supervisor(journal, delivery, self._reference, options, self._deadline)
             self._supervisor.await_start(self._start_timeout)
         except BaseException:
-            supervisor, self._supervisor = self._supervisor, None
-            if supervisor:
-                supervisor.kill()
+            if self._supervisor:
+                self._supervisor.kill()
+            self._supervisor = None
             self._close()
             raise
 
     @hookimpl
     def on_run_end(self, run: Run, status: Status, error: BaseException | None) -> None:
-        supervisor, self._supervisor, file = self._supervisor, None, self._journal
-        if supervisor is None or file is None:
-            return
-        try:
-            super().on_run_end(run, status, error)
-        finally:
-            self._finish(supervisor, file.lines, live=run.live)
+        supervisor, file = self._supervisor, self._journal
+        self._supervisor = None
+        if supervisor and file:
+            try:
+                super().on_run_end(run, status, error)
+            finally:
+                self._finish(supervisor, file.lines, live=run.live)
 
     def _resume(self, journal: str) -> None:
         """Deliver what an earlier helper left."""
-        delivery, name = Delivery.load(journal), self._command_name()
+        delivery = Delivery.load(journal)
+        name = self._command_name()
         if delivery.plugin != name:
             raise JournalError(f"{journal} was relayed to {delivery.plugin!r}, not {name!r}: name that one")
         if not delivery.done:
@@ -156,20 +170,28 @@ class Relay(JournalWriter):
             # Nobody waits to train on in a replay, so there the deadline counts only while calls fail.
             supervisor.finish(self._deadline if live else math.inf, lambda done: progress(done, lines))
         finally:
-            if not supervisor.done:
+            if not supervisor.delivery.done:
                 log.warning(_undelivered(supervisor, lines))
-        if not live and not supervisor.done:
+        if not live and not supervisor.delivery.done:
             raise Undelivered("not every event was delivered")
 
-    def _choose_job(self, run: Run) -> None:
-        if run.kind == "fit" and not self._job_is_fixed:
+    def _join_job(self, run: Run, name: str) -> str:
+        """Settle `job`. Returns what tells this relay's journals from those of its like with the same job."""
+        if run.kind == "fit":
             is_renamed = run.parent_id is not None and run.job_id == run.id
             if is_renamed or (self._job_has_trained and not run.resumed):
                 self._job = None
+                self._keeps_old_names = False
             self._job_has_trained = True
-            if self._job is None and run.world_size > 1 and run.live:
-                # The ranks share the run's id, and built their plugins in the same order.
-                self._job = hashlib.sha256(f"{run.id} {self._serial}".encode()).hexdigest()[:32]
+        # The ranks share the job's id, and built their plugins in the same order.
+        joined = _relays_of.setdefault(run, [])
+        if self._job is None and run.live:
+            twins = sum(other == name for other, _ in joined)
+            self._job = (
+                hashlib.sha256(f"{run.job_id} {twins}".encode()).hexdigest()[:32] if twins else run.job_id
+            )
+        joined.append((name, self.job))
+        return f"{run.rank}.{joined.count(joined[-1]) - 1}"
 
     def _command_name(self) -> str:
         installed = Installed()
@@ -181,10 +203,21 @@ class Relay(JournalWriter):
         return {**super().__getstate__(), "_job": self.job, "_supervisor": None, "_on_progress": None}
 
 
+def _upgrade(state: Mapping[str, Any], owner: str) -> Mapping[str, Any]:
+    """A job with a state of version 1 began under the older rules for the names of charts."""
+    if version_of(state, STATE_VERSION, owner) == 1:
+        state = {**state, "old_names": True}
+    job = state.get("job", "")
+    if not isinstance(state.get("old_names"), bool) or not (job is None or _JOB.test(str(job))):
+        raise StateError(f"the saved state of {owner} is damaged: resume from another checkpoint")
+    return state
+
+
 def _undelivered(supervisor: Supervisor, lines: int) -> str:
     secrets = ", ".join(secret_options(supervisor.options))
     caveat = f" (it leaves out the secret {secrets}: set that in the environment)" if secrets else ""
-    delivery, left = supervisor.delivery, max(lines - supervisor.lines, 1)
+    delivery = supervisor.delivery
+    left = max(lines - delivery.lines, 1)
     if lost := lost_at_the_end(supervisor.journal):
         return (
             f"{delivery.plugin}: {lost:,} events are not delivered, and not in the journal: its disk was "
@@ -199,8 +232,6 @@ def _undelivered(supervisor: Supervisor, lines: int) -> str:
 
 
 def _as_json(options: Mapping[str, Any]) -> dict[str, Any]:
-    if not isinstance(options, Mapping):
-        raise ConfigError(f"a relay's options must be a mapping, not {type(options).__name__}")
     copy = {}
     for name, value in options.items():
         try:

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import json
 import os
 import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any
 
+from .._journal.delivery import Delivery
 from .._loading.discovery import PYTHON
 from .._values.errors import ConfigError
 from .._values.logging import get_logger
-from .delivery import Delivery
 
 MAX_RESTARTS = 2
+# A scheduler sends its signals to every process of a job. The helper sits them out, to deliver the end.
+_SCHEDULERS_SIGNALS = "SIGTERM", "SIGUSR1", "SIGUSR2"
 
 log = get_logger("trainhooks")
 
@@ -30,26 +31,22 @@ class Supervisor:
     def __init__(
         self, journal: str, delivery: Delivery, plugin: str, options: dict[str, Any], deadline: float
     ) -> None:
-        self.journal, self.delivery, self.options = journal, delivery, options
-        self.lines, self.done = delivery.lines, False
+        self.journal = journal
+        self.delivery = delivery
+        self.options = options
         self.failure: str | None = None
+        self._plugin = plugin
         self._deadline = deadline
         self._failing_since: float | None = None
-        self._refused = self._writing_is_over = self._killed = self._awaited = False
+        self._refused = False
+        self._writing_is_over = False
+        self._killed = False
+        self._awaited = False
         self._answered = threading.Event()
         self._lock = threading.Lock()
-        # Sent through a pipe: a command line is public, and options may be secret.
-        self._orders: dict[str, Any] = {
-            "journal": journal,
-            "delivery": dataclasses.asdict(delivery),
-            "plugin": plugin,
-            "options": options,
-            "deadline": deadline,
-            "parent": os.getpid(),
-        }
         # The first log line imports structlog, which must not happen on the listener in mid-training.
         log.debug("starting a helper process", plugin=delivery.plugin, journal=journal)
-        self._process = self._spawn()
+        self._spawn()
         self._listener = threading.Thread(target=self._listen, name="trainhooks-relay", daemon=True)
         self._listener.start()
 
@@ -73,18 +70,17 @@ class Supervisor:
                 self._writing_is_over = True
                 self._tell(b"end\n")
             while self._listener.is_alive():
-                failing_since, now = self._failing_since, monotonic()
-                if now - began >= seconds:
-                    break
-                if failing_since is not None and now - max(failing_since, began) >= self._deadline:
+                now = monotonic()
+                failing_for = now - max(self._failing_since or now, began)
+                if now - began >= seconds or failing_for > self._deadline:
                     break
                 self._listener.join(0.1)
-                progress(self.lines)
+                progress(self.delivery.lines)
         finally:
             self.kill()
-            if not self.done and not os.path.exists(Delivery.path_for(self.journal)):
+            if not self.delivery.done and not Delivery.find(self.journal):
                 with contextlib.suppress(OSError):  # its folder was deleted, and the resume command needs it
-                    Delivery(**self._orders["delivery"]).save(self.journal)
+                    self.delivery.save(self.journal)
 
     def kill(self) -> None:
         with self._lock:
@@ -98,19 +94,29 @@ class Supervisor:
                         os.killpg(self._process.pid, signal.SIGKILL)
         self._listener.join(5)
 
-    def _spawn(self) -> subprocess.Popen[bytes]:
+    def _spawn(self) -> None:
         import_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-        self._process = subprocess.Popen(
-            [PYTHON, "-P", "-m", "trainhooks._relay.worker"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env={**os.environ, "PYTHONPATH": import_path},
-            # Ctrl-C is for the training process, which then waits for this one.
-            start_new_session=True,
-            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
-        )
-        self._tell(json.dumps(self._orders).encode() + (b"\nend\n" if self._writing_is_over else b"\n"))
-        return self._process
+        with _blocking_signals() as signals:
+            self._process = subprocess.Popen(
+                [PYTHON, "-P", "-m", "trainhooks._relay.worker"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env={**os.environ, "PYTHONPATH": import_path},
+                # Ctrl-C is for the training process, which then waits for this one.
+                start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+            )
+        # Sent through a pipe: a command line is public, and options may be secret.
+        orders = {
+            "journal": self.journal,
+            "delivery": vars(self.delivery),
+            "plugin": self._plugin,
+            "options": self.options,
+            "deadline": self._deadline,
+            "parent": os.getpid(),
+            "signals": signals,
+        }
+        self._tell(json.dumps(orders).encode() + (b"\nend\n" if self._writing_is_over else b"\n"))
 
     def _tell(self, words: bytes) -> None:
         assert self._process.stdin
@@ -122,7 +128,7 @@ class Supervisor:
         for restarts in range(MAX_RESTARTS + 1):
             code = self._follow(self._process)
             with self._lock:
-                if self.done or self._refused or self._killed:
+                if self.delivery.done or self._refused or self._killed:
                     break
                 self.failure = f"its helper process died with exit code {code}"
                 if restarts == MAX_RESTARTS:
@@ -150,18 +156,20 @@ class Supervisor:
 
     def _hear(self, kind: str, detail: Any) -> None:
         if kind == "delivered":
-            self._orders["delivery"] = detail
-            self.lines, self.done = detail["lines"], detail["done"]
+            vars(self.delivery).update(detail)
         elif kind == "warning":
             self._warn(detail)
         elif kind == "info":
             log.info(f"{self.delivery.plugin}: {detail}")
         elif kind == "working":
-            self.failure = self._failing_since = None
+            self.failure = None
+            self._failing_since = None
         elif kind == "failing":
-            self.failure, self._failing_since = detail, self._failing_since or monotonic()
+            self.failure = detail
+            self._failing_since = self._failing_since or monotonic()
         elif kind == "refused":
-            self.failure, self._refused = detail, True
+            self.failure = detail
+            self._refused = True
             if not self._awaited and not self._writing_is_over:
                 self._warn(f"delivery has stopped ({detail}); training goes on, and events wait on disk")
         if kind in ("working", "failing", "refused"):
@@ -169,3 +177,17 @@ class Supervisor:
 
     def _warn(self, message: str) -> None:
         log.warning(f"{self.delivery.plugin}: {message}")
+
+
+@contextlib.contextmanager
+def _blocking_signals() -> Iterator[list[int]]:
+    """A child inherits the block, so it is safe from these signals before it can set its own handlers."""
+    if sys.platform == "win32":
+        yield []
+        return
+    numbers = [int(signal.Signals[name]) for name in _SCHEDULERS_SIGNALS]
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+    try:
+        yield numbers
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

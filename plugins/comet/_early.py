@@ -1,9 +1,8 @@
-"""What a module's `setup` logs through `experiment`. The coming run's key is not known yet, so it waits."""
+"""What is logged through `experiment` outside a run. The coming run's key is not known yet, so it waits."""
 
 from __future__ import annotations
 
 import atexit
-import inspect
 import json
 import os
 import shutil
@@ -13,45 +12,43 @@ import tempfile
 import time
 import zipfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from trainhooks import get_logger
 
 from . import _sdk, _wire
-from ._offline import archive_name
+from ._offline import archive_name, copy_files
 
 log = get_logger("comet")
 
 UPLOAD_SECONDS = 120
-
-
-def is_in_setup() -> bool:
-    """Whether a `setup` method is calling. It comes before a checkpoint is read, and no event tells of it."""
-    frame = inspect.currentframe()
-    while frame and not (frame.f_code.co_name == "setup" and frame.f_code.co_argcount):
-        frame = frame.f_back
-    return frame is not None
+# How the names of the SDK's methods begin that log, or that set the context of what is logged.
+_LOGGING = "log_", "add_", "set_", "train", "validate", "test", "context_manager"
 
 
 class EarlyExperiment:
     """Logs into an offline archive until `_hand_over`. All else, and all after, goes to the real experiment.
 
-    `open_archive` starts an offline experiment in a folder. `at_exit` is called if no run comes.
+    `open_archive` starts an offline experiment in a folder. `at_exit` is called if no run comes, or at
+    `end` or `flush`.
     """
 
     def __init__(
         self, real: Callable[[], Any], open_archive: Callable[[str], Any], at_exit: Callable[[], None]
     ) -> None:
-        self._real, self._open_archive, self._at_exit = real, open_archive, at_exit
+        self._real = real
+        self._open_archive = open_archive
+        self._at_exit = at_exit
         self._archive: Any = None
         self._is_waiting = True
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
+        if self._is_waiting and name in ("end", "flush"):
+            self._at_exit()
         # The SDK's versioned artifacts cannot be logged offline.
-        if not self._is_waiting or not name.startswith(("log_", "add_", "set_")) or name == "log_artifact":
+        if not self._is_waiting or not name.startswith(_LOGGING) or name == "log_artifact":
             return getattr(self._real(), name)
         if self._archive is None:
             self._scratch = tempfile.mkdtemp(prefix="trainhooks-comet-")
@@ -66,24 +63,19 @@ class EarlyExperiment:
             return
         atexit.unregister(self._at_exit)
         os.makedirs(directory, exist_ok=True)
-        path = os.path.join(directory, archive_name(key, time.time(), "setup"))
+        path = os.path.join(directory, archive_name(key, time.time(), "early"))
         with _sdk.undisturbed():
             self._archive.end()
-            _copy_under_key(next(Path(self._scratch).glob("*.zip")), path, key)
-            shutil.rmtree(self._scratch)
+        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+            (described,) = copy_files(self._scratch, archive, _wire.EXPERIMENT_FILE)
+            archive.writestr(_wire.EXPERIMENT_FILE, json.dumps({**json.loads(described), "offline_id": key}))
+        shutil.rmtree(self._scratch)
         if api_key and _upload(path, api_key):
             os.remove(path)
         elif api_key:
-            log.warning("what `setup` logged did not arrive: send it with `comet upload`", path=path)
-
-
-def _copy_under_key(source: Path, target: str, key: str) -> None:
-    with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED) as new:
-        for name in set(old.namelist()) - {_wire.EXPERIMENT_FILE}:
-            with old.open(name) as original, new.open(name, "w", force_zip64=True) as copy:
-                shutil.copyfileobj(original, copy)
-        described = json.loads(old.read(_wire.EXPERIMENT_FILE))
-        new.writestr(_wire.EXPERIMENT_FILE, json.dumps({**described, "offline_id": key}))
+            log.warning(
+                "what was logged before the run did not arrive: send it with `comet upload`", path=path
+            )
 
 
 def _upload(path: str, api_key: str) -> bool:

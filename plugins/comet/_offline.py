@@ -11,32 +11,32 @@ import zipfile
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 from trainhooks import ConfigError, Run, get_logger, hookimpl
 from trainhooks.specs import Status
 
 from . import _wire
-from ._sender import SUPERSEDED_BY, SUPERSEDED_TAG, Sender, milliseconds
+from ._sender import SUPERSEDED_BY, SUPERSEDED_TAG, CometSender, milliseconds
 from ._wire import Asset, Point
 
 log = get_logger("comet")
 
 
-class OfflineSender(Sender):
+class OfflineSender(CometSender):
     """The SDK's own offline experiment queues in memory, and falls behind a fast loop without bound."""
 
-    def __init__(self, *, save_dir: str, **options: Any) -> None:
-        super().__init__(**options)
-        self._directory = Path(save_dir)
+    is_remote = False
 
     @hookimpl
     def on_run_start(self, run: Run) -> None:
-        if old_key := self.line(self.job).supersedes:
-            self._supersede(old_key, run)
+        super().on_run_start(run)
+        if self.place.supersedes:
+            self._supersede(self.place.supersedes, run)
+        self._directory = Path(self.options["save_dir"])
         self._started = milliseconds(run)
         # Named by the run: a resume adds an archive, and a second delivery of one run replaces its own.
-        self._path = self._directory / archive_name(self.key, run.time, run.id[:8])
+        suffix = run.id[:8] + self.options.get("suffix", "")
+        self._path = self._directory / archive_name(self.place.key, run.time, suffix)
         self._unfinished = self._path.with_suffix(".part")
         with self._writing():
             self._directory.mkdir(parents=True, exist_ok=True)
@@ -72,12 +72,15 @@ class OfflineSender(Sender):
 
     def _supersede(self, key: str, run: Run) -> None:
         """A small archive for the old experiment, with nothing but its mark."""
-        where = {"workspace": self.workspace, "project_name": self.project_name}
         old = OfflineSender(
-            save_dir=str(self._directory), experiment_key=key, online=False, tags=[SUPERSEDED_TAG], **where
+            save_dir=self.options["save_dir"],
+            experiment_key=key,
+            tags=[SUPERSEDED_TAG],
+            suffix="mark",
+            **self.where,
         )
         old.on_run_start(run)
-        old.send_other(SUPERSEDED_BY, self.key)
+        old.send_other(SUPERSEDED_BY, self.place.key)
         old._close(run, None)
 
     def _close(self, run: Run, crash: str | None) -> None:
@@ -87,9 +90,8 @@ class OfflineSender(Sender):
                 shutil.copyfileobj(self._messages, messages)
             _wire.write_experiment_file(
                 scratch,
-                experiment_key=self.key,
-                workspace=self.workspace,
-                project_name=self.project_name,
+                experiment_key=self.place.key,
+                **self.where,
                 tags=self.tags,
                 start_time=self._started,
                 stop_time=milliseconds(run),
@@ -106,12 +108,10 @@ class OfflineSender(Sender):
         """Copy in the files of an SDK experiment, and return its messages, less its own measurements."""
         with tempfile.TemporaryDirectory() as scratch:
             self.start_sdk(scratch).end()
-            with zipfile.ZipFile(next(Path(scratch).glob("*.zip"))) as source:
-                for name in set(source.namelist()) - {_wire.MESSAGES_FILE, _wire.EXPERIMENT_FILE}:
-                    with source.open(name) as original, self._archive.open(name, "w") as copy:
-                        shutil.copyfileobj(original, copy)
-                lines = source.read(_wire.MESSAGES_FILE).splitlines(keepends=True)
-        return [line for line in lines if "metric" not in json.loads(line)["payload"]]
+            messages, _ = copy_files(scratch, self._archive, _wire.MESSAGES_FILE, _wire.EXPERIMENT_FILE)
+        return [
+            line for line in messages.splitlines(keepends=True) if "metric" not in json.loads(line)["payload"]
+        ]
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -123,6 +123,15 @@ class OfflineSender(Sender):
                 self._unfinished.unlink()
             cause = "its file was deleted" if isinstance(error, FileNotFoundError) else error
             raise ConfigError(f"no archive can be written in {self._directory}: {cause}") from None
+
+
+def copy_files(folder: str, target: zipfile.ZipFile, *held_back: str) -> list[bytes]:
+    """Copy in what the SDK's archive in `folder` holds. The files `held_back` are returned instead."""
+    with zipfile.ZipFile(next(Path(folder).glob("*.zip"))) as source:
+        for name in set(source.namelist()) - set(held_back):
+            with source.open(name) as original, target.open(name, "w", force_zip64=True) as copy:
+                shutil.copyfileobj(original, copy)
+        return [source.read(name) for name in held_back]
 
 
 def archive_name(key: str, seconds: float, suffix: str) -> str:

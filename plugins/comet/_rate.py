@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections import deque
+from collections.abc import Iterator
 
 from ._wire import Point
 
@@ -81,15 +83,13 @@ class Thinner:
 class Pacer:
     """A backlog must not arrive faster than the limit either."""
 
-    def __init__(self, limit: float) -> None:
-        self._limit = limit
+    def __init__(self) -> None:
         self._sent = _LastMinute()
 
-    def wait_for_room(self, wanted: int, at_least: int = 1) -> int:
-        """How many of `wanted` values may be sent now. Sleeps until that is `at_least`."""
-        while (room := self._limit - self._sent.total(time.monotonic())) < at_least:
+    @contextlib.contextmanager
+    def room_for(self, count: int, limit: float) -> Iterator[None]:
+        """Sleeps until this many values may be sent, and counts them unless the sending fails."""
+        while self._sent.total(time.monotonic()) + count > limit:
             time.sleep(0.25)
-        return int(min(wanted, room))
-
-    def count(self, sent: int) -> None:
-        self._sent.add(time.monotonic(), sent)
+        yield
+        self._sent.add(time.monotonic(), count)

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from trainhooks import ConfigError
+from trainhooks.support import keeping_random
 
 from . import _wire
 
@@ -52,18 +53,16 @@ def start_experiment(options: Mapping[str, Any], *, api_key: str | None = None, 
 
 @contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
-    # The SDK names an archive from the global `random`. Seeded, a resumed job would overwrite its first.
-    state = random.getstate()
-    random.seed()
     # Its error lines quote the API key.
     disabled = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     unset = [name for name in _wire.NO_TELEMETRY if name not in os.environ]
     os.environ.update({name: _wire.NO_TELEMETRY[name] for name in unset})
     try:
-        yield
+        with keeping_random():
+            random.seed()  # the SDK names an archive from it. Seeded, a resumed job would overwrite its first
+            yield
     finally:
         for name in unset:
             os.environ.pop(name, None)
         logging.disable(disabled)
-        random.setstate(state)

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-import json
-import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from trainhooks import Charts, Run, get_logger, hookimpl
+from trainhooks import Charts, Run, Sender, hookimpl
 from trainhooks.specs import Scope
 
 from . import _sdk, _wire
@@ -17,58 +15,36 @@ from ._wire import Asset, Point
 
 # A name set in mid-run reaches the helper as a param of this name.
 NAME_PARAM = "comet/experiment_name"
-SUPERSEDED_TAG, SUPERSEDED_BY = "superseded", "superseded_by"
+SUPERSEDED_TAG = "superseded"
+SUPERSEDED_BY = "superseded_by"
 MAX_NAME_CHARS = 100
 MAX_VALUE_CHARS = 1_000
 
-log = get_logger("comet")
 
-
-class Sender(Charts):
+class CometSender(Sender):
     """Fills outboxes, which a subclass's `send_` methods empty."""
 
-    def __init__(
-        self,
-        *,
-        experiment_key: str,
-        online: bool,
-        workspace: str | None = None,
-        project_name: str | None = None,
-        experiment_name: str | None = None,
-        tags: list[str] | None = None,
-        sdk_options: dict[str, Any] | None = None,
-        batch_size: int = _wire.MAX_BATCH,
-        **charts: Any,
-    ) -> None:
-        super().__init__(**charts)
+    send_other: Callable[[str, object], None]
+    send_params: Callable[[list[Point]], None]
+    send_metrics: Callable[[list[Point]], None]
+    send_asset: Callable[[Asset], None]
+
+    def __init__(self, batch_size: int = _wire.MAX_BATCH, **options: Any) -> None:
+        super().__init__(**options)
         _wire.take_over_process()
-        self.job, self.workspace, self.project_name = experiment_key, workspace, project_name
-        self.tags = tags or []
-        self._others = self.outbox(lambda items: self.send_other(*items[0]), 1)
-        self._params = self.outbox(self.send_params, _wire.MAX_BATCH)
-        self._metrics = self.outbox(self.send_metrics, batch_size)
-        self._assets = self.outbox(lambda items: self._send_artifact(*items[0]), 1)
-        if experiment_name:
-            self.add_other("Name", experiment_name)
-        self._online = online
-        self.sdk_options = sdk_options or {}
+        self.where: dict[str, Any] = {name: options.get(name) for name in ("workspace", "project_name")}
+        self.tags = options.get("tags", [])
+        self.sdk_options = options.get("sdk_options", {})
         _sdk.check_sdk_options(self.sdk_options)
+        self._others = self.outbox(lambda items: self.send_other(*items[0]), 1)
+        self._params = self.side_outbox(self.send_params, _wire.MAX_BATCH)
+        self._metrics = self.outbox(self.send_metrics, batch_size)
+        if "experiment_name" in options:
+            self.add_other("Name", options["experiment_name"])
 
-    @property
-    def key(self) -> str:
-        return self.line(self.job).key
-
-    def send_other(self, name: str, value: object) -> str | None:
-        raise NotImplementedError
-
-    def send_params(self, points: list[Point]) -> str | None:
-        raise NotImplementedError
-
-    def send_metrics(self, points: list[Point]) -> str | None:
-        raise NotImplementedError
-
-    def send_asset(self, asset: Asset) -> str | None:
-        raise NotImplementedError
+    @hookimpl
+    def on_run_start(self, run: Run) -> None:
+        self.place = self.line(self.options["experiment_key"])
 
     @hookimpl
     def on_params(self, run: Run, params: Mapping[str, Any]) -> None:
@@ -76,44 +52,32 @@ class Sender(Charts):
             if name == NAME_PARAM:
                 self.add_other("Name", value)
                 continue
-            if isinstance(value, list | dict):
-                value = json.dumps(value, ensure_ascii=False)
-            if isinstance(value, str) and len(value) > MAX_VALUE_CHARS:
-                log.warning("param cut to Comet's 1,000 characters; the journal has all of it", param=name)
-                value = value[:MAX_VALUE_CHARS]
+            if isinstance(value, str | list | dict):
+                value = self.param_text(name, value, MAX_VALUE_CHARS)
             self._params.add(name, _point(name, value, self.moment(run)))
 
     def add_metrics(self, metrics: Mapping[str, float], at: Charts.Moment, scope: Scope) -> None:
-        self.add_points(self.admit([_point(name, value, at) for name, value in metrics.items()], at, scope))
+        self.add_points([_point(name, value, at) for name, value in metrics.items()], scope)
 
-    def admit(self, points: list[Point], at: Charts.Moment, scope: Scope) -> list[Point]:
-        """The points to send."""
-        return points
-
-    def add_points(self, points: list[Point]) -> None:
+    def add_points(self, points: list[Point], scope: Scope) -> None:
         for point in points:
             self._metrics.add(point.name, point)
 
-    def add_artifact(self, name: str, kind: str, path: str, at: Charts.Moment) -> None:
-        self._assets.add(name, (name, kind, path, at))
+    def send_artifact(self, name: str, kind: str, path: str, at: Charts.Moment) -> None:
+        with as_asset(name, kind, path, at) as asset:
+            self.send_asset(asset)
 
     def add_other(self, name: str, value: object) -> None:
         self._others.add(name, (name, value))
 
     def note_end(self, run: Run, status: str, error: BaseException | None) -> str | None:
         """Note how the run ended, and return the text of its crash, if it was one."""
-        self.add_other(f"{run.kind}/status", status)
-        if run.stop_reason:
-            self.add_other(f"{run.kind}/stop_reason", run.stop_reason[:MAX_VALUE_CHARS])
+        for name, text in (("status", status), ("stop_reason", run.stop_reason)):
+            if text and not self.place.newer_status:
+                self.add_other(f"{run.kind}/{name}", text[:MAX_VALUE_CHARS])
         if status in ("completed", "stopped"):
             return None
         return (f"{type(error).__name__}: {error}" if error else status)[:MAX_VALUE_CHARS]
-
-    def _send_artifact(self, name: str, kind: str, path: str, at: Charts.Moment) -> str | None:
-        if not os.path.isfile(path):
-            return "its file is gone"
-        with as_asset(name, kind, path, at) as asset:
-            return self.send_asset(asset)
 
     def start_sdk(self, directory: str, api_key: str | None = None) -> Any:
         """An SDK experiment that gathers what `sdk_options` ask for: code, git and machine details."""
@@ -122,10 +86,9 @@ class Sender(Charts):
         experiment = _sdk.start_experiment(
             {**self.sdk_options, **own, "offline_directory": directory},
             api_key=api_key,
-            experiment_key=self.key,
-            online=self._online,
-            workspace=self.workspace,
-            project_name=self.project_name,
+            experiment_key=self.place.key,
+            online=self.is_remote,
+            **self.where,
         )
         if isinstance(script := self.sdk_options.get("log_code"), str):
             experiment.log_code(file_name=script)

@@ -6,7 +6,16 @@ import json
 import os
 import re
 from pathlib import Path
+from typing import Any
 
+_VARIABLES = {
+    "api_key": "COMET_API_KEY",
+    "save_dir": "COMET_OFFLINE_DIRECTORY",
+    "workspace": "COMET_WORKSPACE",
+    "project_name": "COMET_PROJECT_NAME",
+    "experiment_name": "COMET_START_EXPERIMENT_NAME",
+    "experiment_key": "COMET_EXPERIMENT_KEY",
+}
 _FILE = ".comet.config"
 _MAX_BYTES = 1 << 20
 _SECTION = re.compile(r"\s*\[\s*(\w+)\s*\]")
@@ -24,6 +33,16 @@ def read_settings() -> dict[str, str]:
         settings |= _read(os.path.expanduser(path))
     settings |= os.environ
     return {name: value.strip() for name, value in settings.items() if name.startswith("COMET_") and value}
+
+
+def options_in(settings: dict[str, str]) -> dict[str, Any]:
+    """What these settings say of the plugin's options."""
+    tags = settings.get("COMET_START_EXPERIMENT_TAGS", "").split(",")
+    return {
+        **{option: settings.get(variable) for option, variable in _VARIABLES.items()},
+        "online": as_bool(settings.get("COMET_START_ONLINE")),
+        "tags": [tag.strip() for tag in tags if tag.strip()],
+    }
 
 
 def as_bool(value: str | None) -> bool | None:

@@ -88,7 +88,8 @@ class Server:
             api_key = ""
         if not api_key:
             raise ConfigError("the API key is malformed: copy it again from your Comet account settings")
-        self._api_key, self._key = api_key, experiment_key
+        self._api_key = api_key
+        self._key = experiment_key
         self._connection = factory.get_rest_server_connection(
             api_key, experiment_key, default_timeout=timeout
         )
@@ -164,6 +165,10 @@ class Server:
     def send_tags(self, tags: list[str]) -> None:
         with self._request():
             self._connection.add_tags(tags)
+
+    def check_access(self) -> None:
+        with self._request():
+            self._rest.get_experiment_metadata(self._key)
 
     def beat(self) -> float:
         """Say that the run is alive, and return within how many seconds the server wants to hear it again."""

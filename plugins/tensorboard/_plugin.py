@@ -3,56 +3,41 @@
 from __future__ import annotations
 
 import os
-from typing import Any, Literal
+from typing import Annotated, Literal
 
-from trainhooks import Charts, ConfigError, Relay, Run, hookimpl, require_extra
+from trainhooks import Tracker, require_extra
+from trainhooks.support import Rule, checked
 
 from ._writer import Writer
 
+_LOCAL = Rule(lambda path: "://" not in os.fspath(path), "a path on this machine")
 
-class TensorBoard(Relay):
+
+class TensorBoard(Tracker):
     """Writes one TensorBoard run for each job, in `log_dir/job` or `log_dir/name/job`.
 
     Args:
         log_dir: The folder for `tensorboard --logdir`. The journals go in its folder `journals`.
-        job: The TensorBoard run's name. By default a random one, which a checkpoint carries.
+        job: The TensorBoard run's name. By default the job's id.
         name: A folder for the run. By default the name of the `Hooks`, unless `job` is given.
         stage_prefix: Whether a name is `stage/name`, or stays as it was logged.
         axis: Whether charts count batches (`iteration`) or updates (`step`).
         deadline: How many seconds the end of a run waits for delivery.
     """
 
+    @checked
     def __init__(
         self,
-        log_dir: str | os.PathLike[str] = "tensorboard",
+        log_dir: Annotated[str | os.PathLike[str], _LOCAL] = "tensorboard",
         *,
         job: str | None = None,
-        name: str | None = None,
+        name: str | float | None = None,
         stage_prefix: bool = True,
         axis: Literal["iteration", "step"] = "iteration",
         deadline: float = 30.0,
     ) -> None:
-        require_extra("tensorboard", "tensorboard")
-        if not isinstance(log_dir, str | os.PathLike) or "://" in os.fspath(log_dir):
-            raise ConfigError("TensorBoard's 'log_dir' must be a path on this machine")
-        self._log_dir = os.path.abspath(os.path.expanduser(log_dir))
-        self._name, self._takes_name = name, name is None and job is None
-        self._charts = Charts(stage_prefix=stage_prefix, axis=axis)
-        super().__init__(
-            Writer, directory=os.path.join(self._log_dir, "journals"), deadline=deadline, job=job
-        )
-
-    def options_for_helper(self) -> dict[str, Any]:
-        return {
-            "log_dir": self._log_dir,
-            "job": self.job,
-            **({} if self._name is None else {"name": str(self._name)}),
-            "stage_prefix": self._charts.stage_prefix,
-            "axis": self._charts.axis,
-        }
-
-    @hookimpl
-    def on_run_start(self, run: Run) -> None:
-        if self._takes_name:
-            self._name = run.name
-        super().on_run_start(run)
+        options = self.collect(locals())
+        require_extra("tensorboard", "tensorboard", "google_crc32c")
+        options["log_dir"] = os.path.abspath(os.path.expanduser(log_dir))
+        super().__init__(Writer, options, directory=os.path.join(options["log_dir"], "journals"))
+        self.name_option = None if job else "name"

@@ -39,3 +39,10 @@ def save_file(run: Any, name: str, path: Path, at: Charts.Moment) -> str:
     shutil.copyfile(path, copy)
     run.save(copy, base_path=run.dir, policy="now", glob=False)
     return inside.as_posix()
+
+
+def save_again(run: Any, folder: Path) -> None:
+    """Upload the files of an earlier attempt. The server may have their rows, and yet lack them."""
+    for path in folder.glob("*/**/*"):  # those at the top are the SDK's own
+        if path.is_file():
+            run.save(path, base_path=folder, policy="now", glob=False)

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Annotated, Literal
 
-from trainhooks import Charts, ConfigError, Relay, Run, hookimpl, require_extra
+from trainhooks import Tracker, require_extra
+from trainhooks.support import Rule, check_options, checked
 
-from ._sender import Sender
+from ._sender import WandBSender
 
-_MODES = ("online", "offline", "disabled")
-_MAX_TAG_CHARS = 64
+_PROJECT = Rule(re.compile(r"[^/\\#?%:]{0,128}").fullmatch, "up to 128 characters, and none of / \\ # ? % :")
+_TAG = Rule(lambda tag: 0 < len(str(tag)) <= 64, "text of 1 to 64 characters")
 
 
-class WandB(Relay):
+class WandB(Tracker):
     """Logs to one Weights & Biases run for each job. The SDK runs in a helper process.
 
     Args:
@@ -25,71 +26,46 @@ class WandB(Relay):
         tags: The run's tags. By default `WANDB_TAGS`.
         mode: By default `WANDB_MODE`, or else online if there is an API key, and offline if not.
         directory: Holds the folder `wandb`, with runs and journals. By default `WANDB_DIR`, or else `.`.
-        job: The run's id. By default `WANDB_RUN_ID`, or else a random one, which a checkpoint carries.
+        job: The run's id. By default `WANDB_RUN_ID`, or else the job's id.
         stage_prefix: Whether a name is `stage/name`, or stays as it was logged.
         axis: Whether charts count batches (`iteration`) or updates (`step`).
         rewind: After a resume from behind the last logged point, `keep` the run or `fork` a new one.
+            `auto` forks only if the repeated values differ.
         deadline: How many seconds the end of a run waits for delivery.
     """
 
+    @checked
     def __init__(
         self,
-        project: str | None = None,
+        project: Annotated[str, _PROJECT] | None = None,
         *,
         entity: str | None = None,
-        name: str | None = None,
-        tags: Sequence[str] | None = None,
+        name: str | float | None = None,
+        tags: Sequence[Annotated[str | float, _TAG]] | None = None,
         mode: Literal["online", "offline", "disabled"] | None = None,
         directory: str | os.PathLike[str] | None = None,
         job: str | None = None,
         stage_prefix: bool = True,
         axis: Literal["iteration", "step"] = "iteration",
-        rewind: Literal["keep", "fork"] = "keep",
+        rewind: Literal["auto", "keep", "fork"] = "auto",
         deadline: float = 30.0,
     ) -> None:
-        require_extra("wandb", "wandb")
         # What the environment says is fixed now, since the resume command may run in another.
-        given = {"project": project, "entity": entity, "name": name, "mode": mode}
-        texts = {key: value or os.environ.get(f"WANDB_{key.upper()}") for key, value in given.items()}
-        self._settings: dict[str, Any] = {key: str(text) for key, text in texts.items() if text}
-        if not re.fullmatch(r"[^/\\#?%:]{0,128}", self._settings.get("project", "")):
-            raise ConfigError("W&B's 'project' must be up to 128 characters, and none of / \\ # ? % :")
-        if self._settings.get("mode", "online") not in _MODES:
-            raise ConfigError(f"W&B's 'mode' (or WANDB_MODE) must be one of {', '.join(_MODES)}")
-        if tags := _checked_tags(tags):
-            self._settings["tags"] = tags
-        if not isinstance(directory, str | os.PathLike | None):
-            raise ConfigError(f"W&B's 'directory' must be a path, not {type(directory).__name__}")
-        root = os.path.abspath(os.path.expanduser(directory or os.environ.get("WANDB_DIR") or "."))
-        self._settings["directory"] = root
-        self._charts = Charts(stage_prefix=stage_prefix, axis=axis, rewind=rewind)
-        self._hooks_name: str | None = None
-        super().__init__(
-            Sender,
-            directory=os.path.join(root, "wandb", "journals"),
-            deadline=deadline,
-            job=job or os.environ.get("WANDB_RUN_ID") or None,
+        options = self.collect(
+            locals(),
+            **{
+                option: os.environ.get(f"WANDB_{option.upper()}")
+                for option in ("project", "entity", "name", "mode")
+            },
+            tags=[tag for tag in os.environ.get("WANDB_TAGS", "").split(",") if tag],
+            directory=os.environ.get("WANDB_DIR") or ".",
+            job=os.environ.get("WANDB_RUN_ID"),
         )
-
-    def options_for_helper(self) -> dict[str, Any]:
-        return {
-            "job": self.job,
-            **({"name": self._hooks_name} if self._hooks_name else {}),
-            **self._settings,
-            **self._charts.options,
-        }
-
-    @hookimpl
-    def on_run_start(self, run: Run) -> None:
-        self._hooks_name = run.name
-        if self._settings.get("mode") != "disabled":
-            super().on_run_start(run)
-
-
-def _checked_tags(tags: Sequence[str] | None) -> list[str]:
-    if tags is None:
-        tags = [tag for tag in os.environ.get("WANDB_TAGS", "").split(",") if tag]
-    is_list = isinstance(tags, Collection) and not isinstance(tags, str | bytes | Mapping)
-    if not is_list or not all(0 < len(str(tag)) <= _MAX_TAG_CHARS for tag in tags):
-        raise ConfigError("W&B's 'tags' must be a list of text, each of 1 to 64 characters")
-    return [str(tag) for tag in tags]
+        require_extra("wandb", "wandb")
+        check_options("WandB, by its WANDB_ variables", WandB, options)
+        options["tags"] = [str(tag) for tag in options["tags"]]
+        options["directory"] = os.path.abspath(os.path.expanduser(options["directory"]))
+        super().__init__(
+            WandBSender, options, directory=os.path.join(options["directory"], "wandb", "journals")
+        )
+        self.is_disabled = options.get("mode") == "disabled"

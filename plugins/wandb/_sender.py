@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import errno
-import functools
 import os
 import re
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from trainhooks import Charts, ConfigError, Run, get_logger, hookimpl
+from trainhooks import Charts, ConfigError, Run, Sender, get_logger, hookimpl
 from trainhooks.specs import Scope, Status
+from trainhooks.support import describe
 
-from ._media import media_of, save_file
+from ._media import media_of, save_again, save_file
 
 # The SDK would describe the helper, and ask a cloud's metadata address. The user's own settings win.
 _QUIET = {
@@ -33,49 +33,45 @@ _EXIT_CODES = {"completed": 0, "stopped": 0, "failed": 1, "interrupted": 255}
 log = get_logger("wandb")
 
 
-class Sender(Charts):
+class WandBSender(Sender):
     """The SDK never says what has arrived. So nothing counts as delivered before the end.
 
     A second helper starts over. Online it skips the rows that the server has, which it knows by their
     numbers. Offline it replaces the first one's folder.
     """
 
-    def __init__(
-        self,
-        *,
-        job: str,
-        directory: str,
-        project: str | None = None,
-        entity: str | None = None,
-        name: str | None = None,
-        tags: list[str] | None = None,
-        mode: Literal["online", "offline"] | None = None,
-        **charts: Any,
-    ) -> None:
+    is_remote = False  # the SDK uploads on its own
+
+    def __init__(self, **options: Any) -> None:
         os.environ.update(_QUIET | dict(os.environ))
         os.environ.pop("WANDB_SERVICE", None)  # that would be the training process's, and end with it
-        if mode:
-            os.environ["WANDB_MODE"] = mode
+        if "mode" in options:
+            os.environ["WANDB_MODE"] = options["mode"]
         self._environment = dict(os.environ)
-        super().__init__(**charts)
-        self._job, self._directory, self._mode, self._project = job, directory, mode, project
-        self._described: dict[str, Any] = {"entity": entity, "name": name, "tags": tags}
-        self._params = self.outbox(self._send_params, 1_000)
-        self._rows = self.outbox(lambda items: _refusal_of(items[0]), 1)
-        self._count = self._on_server = 0
+        super().__init__(**options)
+        self._params = self.outbox(
+            lambda items: self._run.config.update(dict(items), allow_val_change=True), 1_000
+        )
+        self._rows = self.outbox(lambda items: self._log(*items[0]), 1)
+        self._count = 0
 
     @hookimpl
     def on_run_start(self, run: Run) -> None:
         import wandb
 
-        line = self.line(self._job)
-        self._number_key, claim = f"_trainhooks_{run.id[:8]}", f"trainhooks-{run.id}"
-        for unfinished in Path(self._directory).glob(f"*wandb/offline-run-*-{line.key}*/{claim}"):
+        line = self.line(self.options["job"])
+        self._newer_status = line.newer_status
+        self._number_key = f"_trainhooks_{run.id[:8]}"
+        claim = f"trainhooks-{run.id}"
+        root = Path(self.options["directory"])
+        for unfinished in root.glob(f"*wandb/offline-run-*-{line.key}*/{claim}"):
             shutil.rmtree(unfinished.parent)
+        earlier_attempts = [found.parent for found in root.glob(f"*wandb/run-*-{line.key}*/{claim}")]
         try:
             if line.supersedes:
                 old = self._open(line.supersedes)
-                old.tags, old.summary["superseded_by"] = (*(old.tags or ()), "superseded"), line.key
+                old.tags = (*(old.tags or ()), "superseded")
+                old.summary["superseded_by"] = line.key
                 old.finish(_EXIT_CODES["interrupted"])
             self._run = self._open(line.key)
             self._on_server = self._rows_on_server()
@@ -88,6 +84,8 @@ class Sender(Charts):
             raise
         self._claim = Path(self._run.sync_dir, claim)
         self._claim.touch()
+        for folder in earlier_attempts if self._on_server else ():
+            save_again(self._run, folder / "files")
         # W&B's own step counts our rows. It could not go back, as for the test of an earlier checkpoint.
         self._run.define_metric("*", step_metric=self.axis)
         if not self._run.offline:
@@ -108,6 +106,16 @@ class Sender(Charts):
 
         self._add_row(name, values, at)
 
+    def refusal(self, error: Exception) -> str | None:
+        """The SDK checks its input at once, and talks to the server later."""
+        if isinstance(error, OSError):
+            return error.strerror if error.errno in (errno.ENOENT, errno.ENAMETOOLONG) else None
+        return (
+            describe(error)
+            if isinstance(error, ValueError | TypeError | AssertionError | OverflowError)
+            else None
+        )
+
     def flush(self) -> bool:
         if self._run.offline and not self._claim.exists():
             raise ConfigError(f"the run's folder {self._claim.parent} was deleted")
@@ -117,32 +125,37 @@ class Sender(Charts):
     @hookimpl
     def on_run_end(self, run: Run, status: Status, error: BaseException | None) -> None:
         super().on_run_end(run, status, error)
-        self._run.summary[f"{run.kind}/status"] = status
+        if not self._newer_status:
+            self._run.summary[f"{run.kind}/status"] = status
         try:
-            self._run.finish(_EXIT_CODES[status])
+            self._run.finish(_EXIT_CODES[self._newer_status or status])
         except Exception as failure:  # a second call would return as if all were well
             raise ConfigError(f"the SDK did not finish the run: {failure}") from None
         if self._run.offline:
             log.info("run written; send it with `wandb sync`", path=self._run.sync_dir)
-        elif cause := _fatal_error(Path(self._run.settings.log_internal)):
-            raise ConfigError(f"the SDK gave up uploading: {cause}")
+        else:
+            _check_uploads(Path(self._run.settings.log_internal))
 
     def _open(self, key: str) -> Any:
         import wandb
 
         settings = wandb.setup().settings  # from the environment and W&B's own files
         has_key = wandb.login(prompt=False, verify=False)
-        if self._mode == "online" and not has_key:
+        options = self.options
+        if options.get("mode") == "online" and not has_key:
             raise wandb.errors.UsageError("there is no API key: set WANDB_API_KEY, or run `wandb login`")
         return wandb.init(
             id=key,
             resume="allow",
-            mode=self._mode or ("online" if has_key and settings.mode == "online" else "offline"),
-            dir=self._directory,
-            project=self._project or settings.project or "uncategorized",
+            reinit="finish_previous",
+            mode=options.get("mode") or ("online" if has_key and settings.mode == "online" else "offline"),
+            dir=options["directory"],
+            project=options.get("project") or settings.project or "uncategorized",
             # By default, the button would interrupt the helper.
             settings={"stop_fn": lambda: log.warning("W&B's stop button does not reach the training")},
-            **self._described,
+            entity=options.get("entity"),
+            name=str(options.get("name", "")) or None,
+            tags=options["tags"] or None,
         )
 
     def _rows_on_server(self) -> int:
@@ -158,7 +171,7 @@ class Sender(Charts):
     def _add_row(self, name: str, values: Callable[[], Mapping[str, Any]], at: Charts.Moment) -> None:
         self._count += 1
         if self._count > self._on_server:
-            self._rows.add(name, functools.partial(self._log, values, at, self._count))
+            self._rows.add(name, (values, at, self._count))
 
     def _log(self, values: Callable[[], Mapping[str, Any]], at: Charts.Moment, number: int) -> None:
         row = {"epoch": at.epoch, **values()}
@@ -166,28 +179,12 @@ class Sender(Charts):
             row[f"{self.axis}_"] = row[self.axis]
         self._run.log({**row, self.axis: at.step, "_timestamp": at.time, self._number_key: number})
 
-    def _send_params(self, items: list[tuple[str, Any]]) -> str | None:
-        return _refusal_of(lambda: self._run.config.update(dict(items), allow_val_change=True))
 
-
-def _refusal_of(call: Callable[[], object]) -> str | None:
-    """The SDK checks its input here, and talks to the server on its own."""
-    try:
-        call()
-    except (ValueError, TypeError, AssertionError, OverflowError) as error:
-        return f"{type(error).__name__}: {error}"[:300]
-    except OSError as error:
-        if error.errno not in (errno.ENOENT, errno.ENAMETOOLONG):
-            raise
-        return error.strerror
-    return None
-
-
-def _fatal_error(sdk_log: Path) -> str | None:
-    """After an answer that it does not retry, the SDK drops all rows, and says so only in its own log."""
-    if sdk_log.exists():
-        with sdk_log.open(encoding="utf-8", errors="replace") as lines:
-            for line in lines:
-                if found := re.search(r'filestream: fatal error: ([^"]*)', line):
-                    return found[1]
-    return None
+def _check_uploads(sdk_log: Path) -> None:
+    """After an answer that it does not retry, the SDK drops rows or a file. Only its own log tells."""
+    if not sdk_log.exists():
+        return
+    with sdk_log.open(encoding="utf-8", errors="replace") as lines:
+        for line in lines:
+            if found := re.search(r'filestream: fatal error: ([^"]*)', line):
+                raise ConfigError(f"the SDK gave up uploading: {found[1]}")

@@ -171,7 +171,7 @@ def test_replay_points_to_an_unfinished_delivery_and_resume_checks_it(command):
     assert "instead: finish it" in command("replay", "a.jsonl", "-p", "gc").stderr
     for change, message in (
         ({}, "relayed to 'gc'"),
-        ({"version": 2}, "upgrade"),
+        ({"version": 3}, "upgrade"),
         ({"lines": "1"}, "damaged"),
     ):
         delivery.write_text(json.dumps(saved | change))

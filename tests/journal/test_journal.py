@@ -155,7 +155,7 @@ def test_a_journal_cut_at_any_byte_replays_its_whole_events_and_an_interrupted_e
     for size in reversed(range(len(data) - 1)):
         os.truncate(path, size)
         recorder = Recorder()
-        feed(path, {"recorder": recorder})
+        feed({"recorder": recorder}, JournalReader(path))
         trace, count = recorder.trace(), data.count(b"\n", 0, size + 1)
         assert trace[:-1] == whole[:count]
         assert trace[-1].endswith("run_end interrupted") if count else trace == []

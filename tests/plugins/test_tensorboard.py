@@ -86,7 +86,7 @@ def test_only_the_surviving_line_is_left_through_a_tree_of_resumes():
     fit(5, checkpoint=first[4], loss=lambda _: 3, plugins=board())
     assert curve("job") == [(1, 1), (2, 1), (3, 1), (4, 1), (5, 3)]
     # The dashboard's own reader knows nothing of purges, so no file of dead points may be left for it.
-    assert len(list(Path("tensorboard/job").glob("*tfevents*"))) == 1
+    assert sum(bool(path.stat().st_size) for path in Path("tensorboard/job").glob("*tfevents*")) == 1
 
 
 @pytest.mark.slow

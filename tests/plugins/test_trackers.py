@@ -221,6 +221,6 @@ def test_a_fork_in_mlflow():
     )
 
 
-def test_without_a_fork_one_warning_names_the_option(server, caplog):
-    crash_and_resume(lambda: [Comet(api_key=API_KEY, deadline=120)])
+def test_in_an_experiment_whose_key_was_given_one_warning_names_the_option(server, caplog):
+    crash_and_resume(lambda: [Comet(api_key=API_KEY, experiment_key=JOB, deadline=120)])
     assert (len(server.runs), caplog.text.count('rewind="fork"')) == (1, 1)

@@ -55,12 +55,32 @@ def test_held_values_do_not_count_as_delivered():
     assert flushes == [True, False, True, False]
 
 
-def test_bare_names_stay_and_a_collision_is_warned_of_once(caplog):
-    with Hooks([board := Board(stage_prefix=False)]).loop() as loop:
-        for stage in ("train", "val", "val", "test"):
-            loop.log_metrics({"loss": 1, f"{stage}/acc": 2}, stage=stage)
-    assert {name for name, _, _ in board.points} == {"loss", "train/acc", "val/acc", "test/acc"}
-    assert caplog.text.count("share one chart") == 1
+def charted(*events, **options):
+    with Hooks([board := Board(**options)]).loop() as loop:
+        for stage, metrics in events * 2:
+            loop.log_metrics(metrics, stage=stage)
+    return sorted({(name, value) for name, _, value in board.points})
+
+
+def test_bare_names_stay_and_the_later_stage_of_a_clash_gets_its_prefix(caplog):
+    points = charted(("train", {"loss": 1, "train/acc": 2}), ("val", {"loss": 3}), stage_prefix=False)
+    assert points == [("loss", 1), ("train/acc", 2), ("val/loss", 3)]
+    assert caplog.text.count("is charted as 'val/loss'") == 1
+
+
+def test_a_name_gets_no_second_prefix_and_wins_a_clash():
+    points = charted(("val", {"loss": 1, "val/loss": 2, "val/acc": 3, "train/x": 4, "value/y": 5}))
+    assert points == [
+        ("val/acc", 3),
+        ("val/loss", 2),
+        ("val/loss_", 1),
+        ("val/train/x", 4),
+        ("val/value/y", 5),
+    ]
+
+
+def test_a_chart_that_has_points_keeps_its_series():
+    assert charted(("val", {"loss": 1}), ("val", {"val/loss": 2})) == [("val/loss", 1), ("val/val/loss", 2)]
 
 
 @pytest.mark.parametrize("options", [{"axis": "epoch"}, {"stage_prefix": "no"}])

@@ -242,8 +242,8 @@ def test_the_job_rides_in_checkpoints_and_pickles_unless_it_is_fixed():
     for plugin in (second, fixed):
         plugin.load_state_dict(first.state_dict())
     assert (second.job, fixed.job) == (first.job, "baseline")
-    for state in ({"version": 2, "job": "a"}, {"version": 1, "job": "../a"}):
-        with pytest.raises(StateError, match="damaged, or newer"):
+    for state in ({"version": 3, "job": "a"}, {"version": 2, "job": "a"}, {"version": 1, "job": "../a"}):
+        with pytest.raises(StateError, match="damaged"):
             second.load_state_dict(state)
 
 

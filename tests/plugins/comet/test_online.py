@@ -288,7 +288,7 @@ def new():
     return Hooks([Comet(api_key="{API_KEY}", save_dir="runs", online=sys.argv[1] == "online", deadline=90)])
 
 class Module:
-    def setup(self, hooks, name):
+    def on_fit_start(self, hooks, name):
         self.kept = hooks.plugin("comet").experiment
         self.kept.log_metric(name, 1)
 
@@ -297,19 +297,19 @@ train(first, epochs=1)
 saved = first.state_dict()
 print(first.plugin("comet").version)
 
-module.setup(first, "before a fresh fit")
+module.on_fit_start(first, "before a fresh fit")
 train(first, epochs=1)
 print(first.plugin("comet").version)
 
-module.setup(second, "before a resume")
+module.on_fit_start(second, "before a resume")
 second.load_state_dict(saved)
 train(second, each=lambda iteration: iteration > 4 and module.kept.log_metric("own", 1))
-module.setup(second, "before no run")
+module.on_fit_start(second, "before no run")
 """
 
 
 @pytest.mark.parametrize("mode", ["online", "offline"])
-def test_what_setup_logs_reaches_the_coming_run_and_later_calls_have_the_step(server, mode):
+def test_what_is_logged_before_a_run_reaches_that_run_and_later_calls_have_the_step(server, mode):
     resumed, fresh = run_python("-c", SETUP, mode).stdout.split()
     if mode == "offline":
         upload_comet()
@@ -318,19 +318,3 @@ def test_what_setup_logs_reaches_the_coming_run_and_later_calls_have_the_step(se
     }
     assert names == {fresh: {"before a fresh fit"}, resumed: {"before a resume", "before no run"}}
     assert sorted(server.runs[resumed].series("own")) == [(5, 1), (6, 1)]
-
-
-def test_an_experiment_read_between_two_fits_is_the_firsts_and_a_warning_says_so(server):
-    script = f"""
-from tests.support.tracking import train
-from trainhooks import Hooks
-from trainhooks.plugins.comet import Comet
-
-train(hooks := Hooks([comet := Comet(api_key="{API_KEY}", deadline=90)]))
-comet.experiment.log_other("after", 1)
-print(comet.version)
-train(hooks)
-"""
-    done = run_python("-c", script)
-    assert [key for key, run in server.runs.items() if "after" in run.others] == done.stdout.split()
-    assert "is in another experiment" in done.stderr

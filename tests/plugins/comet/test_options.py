@@ -89,7 +89,7 @@ def test_rest_api_key_is_explained(caplog):
         ({"online": True, "save_dir": "runs"}, "needs an API key"),
         ({"online": False, "api_key": API_KEY}, "needs a folder"),
         ({"save_dir": "runs", "experiment_key": "short"}, "32 to 50"),
-        ({"save_dir": "runs", "tags": "one"}, "list of text"),
+        ({"save_dir": "runs", "tags": "one"}, "must be a list"),
         ({"save_dir": "runs", "online": "no"}, "true or false"),
         ({"save_dir": "runs", "rate_limit": -1}, "0 or more"),
         ({"save_dir": "runs", "sdk_options": {"name": "x"}}, "experiment_name="),

@@ -54,8 +54,8 @@ def test_a_backlog_is_paced(monkeypatch):
             self.now += seconds
 
     monkeypatch.setattr(_rate, "time", clock := Clock())
-    pacer, log = _rate.Pacer(LIMIT), []
-    for _ in range(3):
-        pacer.count(count := pacer.wait_for_room(1000))
-        log.append((clock.now, count))
+    pacer, log = _rate.Pacer(), []
+    for count in (1000, 200, 1000):
+        with pacer.room_for(count, LIMIT):
+            log.append((clock.now, count))
     assert log == [(0, 1000), (0, 200), (60, 1000)]
