@@ -23,7 +23,7 @@ from trainhooks._loading.references import find_factory
 from trainhooks._values.errors import describe
 from trainhooks._values.options import check_options, option_from_text
 
-from ._terminal import journals_argument, printable, warn
+from ._terminal import journals_argument, options_by_plugin, printable, warn
 
 # How to open a journal, and the fields of its first line to replace.
 _Part = tuple[Callable[[], JournalReader], dict[str, Any]]
@@ -70,7 +70,9 @@ def replay(
     failures = 0
     parts = _surviving(journals) if surviving else _each_run_once(journals)
     with _showing_logs(), _Bars() as bars:
-        plugins = {name: _build(name, texts, resume) for name, texts in _sort(settings, names).items()}
+        plugins = {
+            name: _build(name, texts, resume) for name, texts in options_by_plugin(settings, names).items()
+        }
         for name, plugin in plugins.items():
             if isinstance(plugin, Relay):
                 plugin._on_progress = functools.partial(bars.show, f"delivering to {name}")
@@ -115,23 +117,6 @@ def _each_run_once(journals: list[Path]) -> list[_Part]:
         if not start or first_of_run.setdefault((start["id"], start["rank"]), path) == path:
             parts.append((functools.partial(JournalReader, path), {}))
     return parts
-
-
-def _sort(settings: tuple[str, ...], names: tuple[str, ...]) -> dict[str, dict[str, str]]:
-    """Each plugin's options, as typed."""
-    texts: dict[str, dict[str, str]] = {name: {} for name in names}
-    for setting in settings:
-        target, equals, text = setting.partition("=")
-        name, _, key = target.rpartition(".")
-        if not equals or not key:
-            raise click.BadParameter("write KEY=VALUE", param_hint="--option")
-        if not name and len(names) == 1:
-            name = names[0]
-        if name not in texts:
-            hint = f"say which plugin {key!r} is for, as in {names[0]}.{key}=..., and name it with --plugin"
-            raise click.BadParameter(printable(hint), param_hint="--option")
-        texts[name][key] = text
-    return texts
 
 
 def _build(name: str, texts: dict[str, str], resume: bool) -> Any:

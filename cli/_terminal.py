@@ -48,6 +48,24 @@ def check_patterns(patterns: Sequence[str], labels: dict[SeriesKey, str], option
             raise click.BadParameter(printable(f"no metric matches {pattern!r}. {hint}"), param_hint=option)
 
 
+def options_by_plugin(settings: Iterable[str], names: Sequence[str]) -> dict[str, dict[str, str]]:
+    """Each plugin's options, as typed."""
+    texts: dict[str, dict[str, str]] = {name: {} for name in names}
+    for setting in settings:
+        target, equals, text = setting.partition("=")
+        name, _, key = target.rpartition(".")
+        if not equals or not key:
+            raise click.BadParameter("write KEY=VALUE", param_hint="--option")
+        if not name and len(names) == 1:
+            name = names[0]
+        if name not in texts:
+            example = name or next(iter(names), "NAME")
+            hint = f"say which plugin {key!r} is for, as in {example}.{key}=..., and name it with --plugin"
+            raise click.BadParameter(printable(hint), param_hint="--option")
+        texts[name][key] = text
+    return texts
+
+
 def jobs_in(journals: Iterable[Path]) -> list[Job]:
     """The jobs in these files. One that is no journal, such as a data set, is left out with a warning."""
     readable = []
