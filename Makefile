@@ -1,13 +1,16 @@
 PYTHON ?= python3
 TOX = .tox/bootstrap/bin/tox
 RUN = $(TOX) exec -qq -e full --
+ALL = full,py312,py313,py314
+WITH_NEWER_PYTHONS = PATH="$$($(PYTHON) -m tests.support.interpreters)"
 
 .PHONY: test quick lint demo docs bench lowest install
 
-# Everything: ruff, mypy, import-linter and pytest.
+# Everything: ruff, mypy, import-linter and pytest. The newer Pythons take turns beside the main suite, and
+# use the time that it spends waiting. All are installed first, since they share one build folder.
 test: lint
-	$(TOX) run -e full
-	PATH="$$($(PYTHON) -m tests.support.interpreters)" $(TOX) run-parallel -e py312,py313,py314 --parallel-no-spinner
+	$(WITH_NEWER_PYTHONS) $(TOX) run -q -e $(ALL) --notest
+	$(WITH_NEWER_PYTHONS) $(TOX) run-parallel -e $(ALL) --parallel 2 --parallel-live --skip-pkg-install
 
 # `make quick ARGS="-k ignite"`
 quick: $(TOX)

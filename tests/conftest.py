@@ -14,6 +14,7 @@ from tests.support.comet_standin import CometStandIn
 from tests.support.wandb_standin import WandBStandIn
 
 REFUSED = loopback.confine()
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and the cores are shared
 processes.note_environment()
 SLOW_FRAMEWORKS = {"monai", "pytorch_lightning", "transformers"}
 

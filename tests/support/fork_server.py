@@ -6,7 +6,7 @@
 import atexit
 import contextlib
 import gc
-import importlib
+import importlib.machinery
 import os
 import random
 import runpy
@@ -64,9 +64,13 @@ def start_afresh(environment, folder):
     os.environ.clear()
     os.environ.update(environment)
     added = environment.get("PYTHONPATH", "").split(os.pathsep)
-    sys.path[:0] = [path for path in added if path and path not in sys.path]
+    new = [path for path in added if path and path not in sys.path]
+    sys.path[:0] = new
     importlib.invalidate_caches()
     tempfile.tempdir = None
+    if importlib.machinery.PathFinder.find_spec("sitecustomize", new):
+        del sys.modules["sitecustomize"]
+        importlib.import_module("sitecustomize")
     if "torch" in sys.modules:
         sys.modules["torch"].default_generator.seed()
         sys.modules["numpy"].random.seed(random.getrandbits(32))

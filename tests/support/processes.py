@@ -151,11 +151,19 @@ _STARTING_ENVIRONMENT = {}
 
 def note_environment():
     """The frameworks read some variables as they load, so no single test's may reach the fork server."""
-    _STARTING_ENVIRONMENT.update(os.environ, OMP_NUM_THREADS="1")
+    _STARTING_ENVIRONMENT.update(os.environ)
+
+
+def fork_server_options():
+    """The options for `subprocess` with which a new process, too, can start a `Forked`."""
+    descriptor = _fork_server().fileno()
+    return {"pass_fds": [descriptor], "env": {**os.environ, "FORK_SERVER": str(descriptor)}}
 
 
 @functools.cache
 def _fork_server():
+    if "FORK_SERVER" in os.environ:
+        return socket.socket(fileno=int(os.environ.pop("FORK_SERVER")))
     ours, theirs = socket.socketpair()
     with theirs:
         server = subprocess.Popen(
