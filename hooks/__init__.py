@@ -10,7 +10,7 @@ from ._runtime.loop import Loop
 from ._runtime.ranks import Place, find_place
 from ._runtime.reading import Reading
 from ._runtime.run import Run
-from ._runtime.signals import Signals
+from ._runtime.signals import Signals, heard_signals
 from ._values.errors import ConfigError, JournalError, OtherRankError, StateError
 from ._values.gradients import gradient_norm
 from ._values.logging import get_logger
@@ -67,6 +67,7 @@ __all__ = [
     "find_place",
     "get_logger",
     "gradient_norm",
+    "heard_signals",
     "hookimpl",
     "read_history",
     "redact",

@@ -144,6 +144,11 @@ def on_update(run: Run, optimizer: Any, step: int) -> None:
 
 
 @_live_event
+def on_batch_start(run: Run, batch: Any) -> None:
+    """Before each training batch's step."""
+
+
+@_live_event
 def on_batch(run: Run, batch: Any, output: Any, stage: str, index: int) -> None:
     """After each batch of any stage, and in training before `on_iteration_end`. `output` may be `None`.
 
@@ -159,6 +164,16 @@ def on_eval_start(run: Run, stage: str) -> None:
 @_live_event
 def on_eval_end(run: Run, stage: str) -> None:
     """After an evaluation's batches and its metrics. It follows every start, also after an error."""
+
+
+@_live_event
+def on_save_start(run: Run) -> None:
+    """Before a framework saves the model or a checkpoint. A plain loop's own saves are not heard."""
+
+
+@_live_event
+def on_save_end(run: Run) -> None:
+    """After that save. It follows every start, also after an error."""
 
 
 @_live_event

@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import math
+import os
 import time
 from collections.abc import Collection
 
-from trainhooks import ConfigError, Run, Signals, hookimpl
+from trainhooks import Run, Signals, hookimpl
+from trainhooks.support import Positive, checked
 
 __all__ = ["Autosave"]
+
+_CLUSTER_SECONDS = 15 * 60
+_CLUSTER_SIGNALS = ("SIGUSR1",) if os.name == "posix" else ()
 
 
 class Autosave:
     """Has the framework save a checkpoint, and lets training go on.
+
+    Without any option, it asks every 15 minutes and on SIGUSR1.
 
     Args:
         seconds: The longest time between two checkpoints. One that is saved for another reason counts too.
@@ -21,12 +28,15 @@ class Autosave:
 
     all_ranks = True
 
-    def __init__(self, seconds: float | None = None, *, signals: Collection[str] | str = ()) -> None:
-        if seconds is None and not signals:
-            raise ConfigError("autosave needs 'seconds', or 'signals' such as [\"SIGUSR1\"]")
-        if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):
-            raise ConfigError(f"autosave's 'seconds' must be a number above 0, not {seconds!r}")
-        self._seconds, self._signals = seconds or math.inf, Signals(signals, plugin="autosave")
+    @checked
+    def __init__(
+        self, seconds: Positive | None = None, *, signals: Collection[str] | str | None = None
+    ) -> None:
+        if seconds is None and signals is None:
+            seconds = _CLUSTER_SECONDS
+            signals = _CLUSTER_SIGNALS
+        self._seconds = seconds or math.inf
+        self._signals = Signals(signals or (), plugin="autosave")
         self._due = math.inf
 
     @hookimpl

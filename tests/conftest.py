@@ -47,6 +47,14 @@ def quick_collections(request):
     gc.unfreeze()
 
 
+@pytest.fixture(autouse=True)
+def forget_signals_to_stop():
+    """One holds for the process, and so would stop the tests that follow."""
+    yield
+    if signals := sys.modules.get("trainhooks._runtime.signals"):
+        signals._process.stopped_job = None
+
+
 @pytest.fixture
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

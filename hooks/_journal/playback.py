@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._loading.registry import HOOK_ARGUMENTS, register
-from .._runtime.counters import Counters
 from .._runtime.dispatch import Dispatcher, PluginStats
 from .._runtime.run import Run
+from .._runtime.state import RunState
 from .._values.logging import get_logger
 from .format import RUN_FIELDS, Record
 
@@ -26,18 +26,15 @@ class Playback:
     def __init__(self, start: Record, plugins: Mapping[str, object], *, strict: bool = False) -> None:
         self._dispatcher = Dispatcher(register(plugins), strict=strict)
         self._is_strict = strict
-        self._counters = Counters()
-        self.run = Run(**{name: start[name] for name in RUN_FIELDS}, counters=self._counters)
+        self._state = RunState(**{name: start[name] for name in RUN_FIELDS})
+        self._state.job_id = self._state.job_id or self._state.id
+        self.run = Run(self._state)
         self.move_to(start)
 
     def move_to(self, record: Record) -> None:
         """Let `run` stand where it stood at this record."""
-        counters = self._counters
-        counters.iteration = record["iteration"]
-        counters.epoch = record["epoch"]
-        counters.step = record["step"]
-        counters.time = record["time"]
-        self.run.stop_reason = record["stop_reason"]
+        for name in ("iteration", "epoch", "step", "time", "stop_reason"):
+            setattr(self._state, name, record[name])
         if record["total_iterations"] is not None:
             self.run.total_iterations = record["total_iterations"]
 

@@ -1,4 +1,7 @@
-"""Makes all ranks stop, fail, save or skip an update at the same iteration."""
+"""Makes all ranks stop, fail, save or skip an update at the same iteration.
+
+In one process, a request or a failure holds at once. If the run is `shared`, it waits for `agree`.
+"""
 
 from __future__ import annotations
 
@@ -7,98 +10,109 @@ from typing import NamedTuple
 from .._values.errors import OtherRankError, describe
 from .._values.logging import get_logger
 from .._values.secrets import redact
-from .counters import IN_BATCH, Counters, Requests
 from .dispatch import Failures
 from .ranks import exchange
-from .run import Run
+from .saved import RankPart
+from .state import IN_BATCH, IN_EPOCH, OUTSIDE, READ, RunState
 
 log = get_logger("trainhooks")
 
 
 class _News(NamedTuple):
-    failure: str | None
-    stop_reason: str | None
-    save: bool
-    skip: bool
-    shared: dict[str, object]
+    failure: str | None = None
+    stop_reason: str | None = None
+    requeue: bool = False
+    stop_saves: bool = True
+    save: bool = False
+    skip: bool = False
+    shared: dict[str, object] | None = None
+    part: RankPart | None = None
 
 
-class Agreement:
-    """In one process, a request or a failure holds at once. If it is `shared`, it waits for `reach`."""
+def agree(state: RunState, failures: Failures, *, gather: bool = False) -> None:
+    """Raise on every rank if a plugin failed on any. Otherwise take over what any rank has asked for.
 
-    def __init__(
-        self, run: Run, counters: Counters, requests: Requests, failures: Failures, *, shared: bool
-    ) -> None:
-        self._run, self._counters, self._requests, self._failures = run, counters, requests, failures
-        self.shared = failures.deferred = shared
-        self.due = self._stop_agreed = False
-        self._saving = Requests() if shared else requests  # the request for a checkpoint that all know of
-        self._stop_seen_at: int | None = None
+    With `gather`, each rank also hands over its part of a checkpoint.
+    """
+    state.agreement_due = False
+    if state.shared:
+        own = _News(
+            failure=None if failures.fatal is None else redact(describe(failures.fatal)),
+            stop_reason=state.stop_reason,
+            requeue=state.requeue,
+            stop_saves=state.stop_saves,
+            save=state.checkpoint_requested_at is not None,
+            skip=bool(state.skip),
+            shared=state.unsent_news or None,
+            part=state.bookmark.own_part() if gather and state.bookmark else None,
+        )
+        state.unsent_news = {}
+        if own.save:  # only then, since a signal may set it at any moment
+            state.checkpoint_requested_at = None
+        everyone = exchange(None if own == _News() else own)
+        for rank, news in everyone.items():
+            _hear(state, failures, rank, news)
+        if gather and state.bookmark:
+            state.bookmark.keep_parts([news.part for news in everyone.values() if news.part])
+    failures.raise_fatal()
 
-    @property
-    def stop_asked(self) -> bool:
-        return self._stop_agreed if self.shared else self._run.stop_reason is not None
 
-    @property
-    def stopping(self) -> bool:
-        """A stop waits for one more update if a checkpoint is to be saved after that."""
-        if not self.stop_asked:
-            return False
-        if self._stop_seen_at is None:
-            if self._run.world_size > 1 and self._run.kind == "fit" and not self.shared:
-                log.warning(
-                    "this rank stops alone: no torch.distributed process group joins it to the others"
-                )
-            is_waiting = self._saving.checkpoint_after is not None and not self.checkpoint_overdue
-            self._stop_seen_at = self._counters.progress.iteration if is_waiting else -1
-        return self._counters.last_update > self._stop_seen_at
+def _hear(state: RunState, failures: Failures, rank: int, news: _News) -> None:
+    if news.failure is not None and failures.fatal is None:
+        failures.fatal = OtherRankError(f"a plugin failed on rank {rank}: {news.failure}")
+    if news.stop_reason is not None and not state.stop_agreed:  # the lowest rank's stands
+        state.stop_reason = news.stop_reason
+        state.requeue = news.requeue
+        state.stop_agreed = True
+    state.stop_saves &= news.stop_saves
+    if news.save and state.checkpoint_agreed_at is None:
+        state.checkpoint_agreed_at = state.finished
+    if news.skip:
+        state.skip = True
+    for topic, value in (news.shared or {}).items():
+        state.news.setdefault(topic, {})[rank] = value
 
-    @property
-    def checkpoint_overdue(self) -> bool:
-        after = self._saving.checkpoint_after
-        return after is not None and self._counters.last_update > after
 
-    def take_checkpoint(self) -> bool:
-        """Whether to save now. A checkpoint holds no gradients, so the last batch must be stepped."""
-        counters = self._counters
-        if not self.checkpoint_overdue or counters.last_update < counters.progress.iteration + (
-            counters.phase is IN_BATCH
-        ):
-            return False
-        self._saving.checkpoint_after = None
-        return True
+def is_stop_asked(state: RunState) -> bool:
+    return state.stop_agreed if state.shared else state.stop_reason is not None
 
-    def share_ids(self) -> None:
-        if self.shared:
-            run = self._run
-            run.id, run.job_id, run.parent_id = exchange((run.id, run.job_id, run.parent_id))[0]
 
-    def withdraw(self) -> None:
-        """Go on alone, since the other ranks are elsewhere."""
-        self.shared = self._failures.deferred = False
+def is_stop_due(state: RunState) -> bool:
+    """A stop waits for the update in hand, and for the one after which a requested checkpoint is saved."""
+    if state.stopping or not is_stop_asked(state):
+        return state.stopping
+    is_checkpoint_awaited = _requested_at(state) is not None and not is_checkpoint_overdue(state)
+    if state.stop_after is None:
+        state.stop_after = state.finished if is_checkpoint_awaited else -1
+        if state.world_size > 1 and state.kind == "fit" and not state.shared:
+            log.warning("this rank stops alone: no torch.distributed process group joins it to the others")
+    waits = (
+        (is_checkpoint_awaited and state.last_update <= state.stop_after)
+        or (state.phase in (IN_EPOCH, IN_BATCH) and state.gradients_pending)
+        # No resume would come back for this epoch's scheduler step and validation.
+        or (state.phase is READ and state.epoch_finished)
+    )
+    state.stopping = not (waits and state.stop_saves)
+    return state.stopping
 
-    def reach(self) -> None:
-        """Raise on every rank if a plugin failed on any. Otherwise take over what any rank has asked for."""
-        self.due, failures, requests = False, self._failures, self._requests
-        if self.shared:
-            failure = None if failures.fatal is None else redact(describe(failures.fatal))
-            shared, requests.untold = requests.untold, {}
-            save = requests.checkpoint_after is not None
-            own = _News(failure, self._run.stop_reason, save, bool(requests.skip), shared)
-            if own.save:  # only then, since a signal may set it at any moment
-                requests.checkpoint_after = None
-            for rank, news in exchange(None if own == (None, None, False, False, {}) else own).items():
-                self._hear(rank, news)
-        failures.raise_fatal()
 
-    def _hear(self, rank: int, news: _News) -> None:
-        if news.failure is not None and self._failures.fatal is None:
-            self._failures.fatal = OtherRankError(f"a plugin failed on rank {rank}: {news.failure}")
-        if news.stop_reason is not None and not self._stop_agreed:  # the lowest rank's stands
-            self._run.stop_reason, self._stop_agreed = news.stop_reason, True
-        if news.save and self._saving.checkpoint_after is None:
-            self._saving.checkpoint_after = self._counters.progress.iteration
-        if news.skip:
-            self._requests.skip = True
-        for topic, value in news.shared.items():
-            self._requests.heard.setdefault(topic, {})[rank] = value
+def is_checkpoint_overdue(state: RunState) -> bool:
+    requested_at = _requested_at(state)
+    return requested_at is not None and state.last_update > requested_at
+
+
+def take_checkpoint(state: RunState) -> bool:
+    """Whether to save now. A checkpoint holds no gradients, so this is after an update or an epoch."""
+    if _requested_at(state) is None or not state.stop_saves:
+        return False
+    is_after_epoch = state.epoch_finished and state.finished > state.run_start
+    if not (
+        is_after_epoch or (is_checkpoint_overdue(state) and state.at_update and state.phase is not OUTSIDE)
+    ):
+        return False
+    setattr(state, "checkpoint_agreed_at" if state.shared else "checkpoint_requested_at", None)
+    return True
+
+
+def _requested_at(state: RunState) -> int | None:
+    return state.checkpoint_agreed_at if state.shared else state.checkpoint_requested_at

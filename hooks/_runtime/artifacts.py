@@ -47,46 +47,41 @@ class LogsArtifacts:
         raise NotImplementedError
 
 
-class ArtifactStore:
-    def __init__(self, queue: EventQueue) -> None:
-        self._queue = queue
-        self._listeners = queue.dispatcher.plugins_of("on_artifact")
+def store_artifact(
+    queue: EventQueue, kind: ArtifactKind, name: str, value: Any, stage: str, iteration: int
+) -> None:
+    check_stage(stage)
+    if not isinstance(name, str) or not name:
+        raise TypeError(f"an artifact's name must be text like 'samples', not {type(name).__name__}")
+    listeners = queue.dispatcher.plugins_of("on_artifact")
+    if not listeners or not queue.accepts_notes():
+        return
+    import shutil
+    from pathlib import Path
 
-    def add(self, kind: ArtifactKind, name: str, value: Any, stage: str, iteration: int) -> None:
-        check_stage(stage)
-        if not isinstance(name, str) or not name:
-            raise TypeError(f"an artifact's name must be text like 'samples', not {type(name).__name__}")
-        if not self._listeners or not self._queue.accepts_notes():
-            return
-        import shutil
-        from pathlib import Path
-
-        offered = (getattr(plugin, "artifact_directory", None) for plugin in self._listeners)
-        home = next(filter(None, offered), ".trainhooks/artifacts")
-        folder = Path(os.path.abspath(home), f"{iteration}-{os.urandom(6).hex()}")
-        write: Callable[[Any, Path], object]
-        if kind == "file" or (kind == "image" and isinstance(value, str | os.PathLike)):
-            if not stat.S_ISREG(os.stat(os.fspath(value)).st_mode):
-                raise ValueError(f"{value} is a folder, a pipe or a device: log an ordinary file")
-            path = folder / Path(value).name
-            write = shutil.copyfile  # now, however large: later the file may hold something else
-        else:
-            stem = re.sub(r"[^\w-]+", "_", name)[:50]
-            path = folder / f"{stem}{_SUFFIXES[kind]}"
-            write = _writer_of(kind)
-        try:
-            folder.mkdir(parents=True)
-            write(value, path)
-        except BaseException as error:
-            shutil.rmtree(folder, ignore_errors=True)
-            if not isinstance(error, OSError):
-                raise
-            log.error("artifact not saved; training goes on", artifact=name, reason=str(error))
-        else:
-            self._queue.post("on_artifact", name, kind, str(path), stage)
-
-    def wait(self) -> None:
-        pass
+    offered = (getattr(plugin, "artifact_directory", None) for plugin in listeners)
+    home = next(filter(None, offered), ".trainhooks/artifacts")
+    folder = Path(os.path.abspath(home), f"{iteration}-{os.urandom(6).hex()}")
+    write: Callable[[Any, Path], object]
+    if kind == "file" or (kind == "image" and isinstance(value, str | os.PathLike)):
+        if not stat.S_ISREG(os.stat(os.fspath(value)).st_mode):
+            raise ValueError(f"{value} is a folder, a pipe or a device: log an ordinary file")
+        path = folder / Path(value).name
+        write = shutil.copyfile  # now, however large: later the file may hold something else
+    else:
+        stem = re.sub(r"[^\w-]+", "_", name)[:50]
+        path = folder / f"{stem}{_SUFFIXES[kind]}"
+        write = _writer_of(kind)
+    try:
+        folder.mkdir(parents=True)
+        write(value, path)
+    except BaseException as error:
+        shutil.rmtree(folder, ignore_errors=True)
+        if not isinstance(error, OSError):
+            raise
+        log.error("artifact not saved; training goes on", artifact=name, reason=str(error))
+    else:
+        queue.post("on_artifact", name, kind, str(path), stage)
 
 
 def _writer_of(kind: str) -> Callable[[Any, Path], None]:

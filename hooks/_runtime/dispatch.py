@@ -19,6 +19,16 @@ from .fast_path import compile_calls
 log = get_logger("trainhooks")
 
 
+def runs_on_all_ranks(plugin: object) -> bool:
+    return bool(getattr(plugin, "all_ranks", False) or getattr(plugin, "per_rank", False))
+
+
+def is_critical(manager: pluggy.PluginManager, plugin: object) -> bool:
+    """Training must not go on without a plugin that acts on it, unless the plugin says that it may."""
+    acts = any(hook.name in ("on_gradients", "on_update") for hook in manager.get_hookcallers(plugin) or ())
+    return bool(getattr(plugin, "critical", acts))
+
+
 @dataclass(frozen=True)
 class PluginStats:
     """What one plugin cost in one run. `seconds` is an estimate if events came over 2,000 a second."""
@@ -29,16 +39,16 @@ class PluginStats:
     last_error: str | None = None
 
 
+@dataclass(eq=False)
 class _Account:
     """One plugin's running totals."""
 
-    def __init__(self, name: str, plugin: object, critical: bool) -> None:
-        self.name = name
-        self.plugin = plugin
-        self.critical = critical
-        self.failures = 0
-        self.seconds = 0.0
-        self.last_error: str | None = None
+    name: str
+    plugin: object
+    critical: bool
+    failures: int = 0
+    seconds: float = 0.0
+    last_error: str | None = None
 
 
 class _Target(NamedTuple):
@@ -54,7 +64,6 @@ class Failures:
     def __init__(self) -> None:
         self.fatal: BaseException | None = None
         self.raised: BaseException | None = None
-        self.deferred = False  # whether `fatal` waits for the ranks to agree
         self._counts: dict[tuple[str, str], int] = {}
 
     def record(self, account: _Account, hook: str, error: BaseException) -> None:
@@ -151,9 +160,9 @@ class Dispatcher:
     def __init__(self, manager: pluggy.PluginManager, *, rank: int = 0, strict: bool = False) -> None:
         self.failures = Failures()
         self._accounts = {
-            name: _Account(name, plugin, strict or bool(getattr(plugin, "critical", False)))
+            name: _Account(name, plugin, strict or is_critical(manager, plugin))
             for name, plugin in reversed(manager.list_name_plugin())
-            if rank == 0 or getattr(plugin, "all_ranks", False)
+            if rank == 0 or runs_on_all_ranks(plugin)
         }
         hooks = [event.hook for event in EVENTS.values()]
         self.channels = {hook: Channel(hook, self._targets(manager, hook), self.failures) for hook in hooks}

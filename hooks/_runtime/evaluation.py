@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self, TypeVar
 
-from .counters import Counters
 from .queue import EventQueue
 
 T = TypeVar("T")
@@ -14,16 +13,19 @@ T = TypeVar("T")
 class Evaluation:
     """Made by `loop.evaluation(stage)`, for a `with` statement around its batches and its metrics."""
 
-    def __init__(
-        self, stage: str, counters: Counters, queue: EventQueue, prepare: Callable[[], None]
-    ) -> None:
-        self._stage, self._stages, self._queue, self._prepare = stage, counters.stages, queue, prepare
-        self._depth = self._batches = 0
+    def __init__(self, stage: str, stages: list[str], queue: EventQueue, prepare: Callable[[], None]) -> None:
+        self._stage = stage
+        self._stages = stages
+        self._queue = queue
+        self._prepare = prepare
+        self._depth = 0
+        self._batches = 0
         self._is_announced = False
 
     def __enter__(self) -> Self:
         self._prepare()
-        self._depth, self._batches = len(self._stages), 0
+        self._depth = len(self._stages)
+        self._batches = 0
         # One that a plugin runs inside a hook, or that runs on another thread, goes unannounced.
         self._is_announced = self._queue.idle
         if self._is_announced:

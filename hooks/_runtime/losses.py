@@ -31,7 +31,7 @@ class UnloggedLosses:
     def release(self, metrics: Mapping[str, Any]) -> Mapping[str, float]:
         """Deliver the held losses. Returns `metrics` as numbers, which come over in the same transfer."""
         held, self.held = self.held, []
-        *converted, numbers = self._queue.convert.together([*(losses for _, losses in held), metrics])
+        *converted, numbers = self._queue.convert_batch.together([*(losses for _, losses in held), metrics])
         for (iteration, _), values in zip(held, converted, strict=True):
             if values:
                 self._queue.deliver("on_unlogged_losses", values, iteration)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import sys
-import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from .._values.errors import ConfigError
+from .state import RunState, weakly
 
 Need = Literal["model", "weights", "gradients"]
 HOW_TO_NAME = (
@@ -16,49 +16,31 @@ HOW_TO_NAME = (
 )
 
 
-class Parts:
-    """It holds them weakly, so that a plugin which keeps the run does not keep the model."""
-
-    def __init__(self) -> None:
-        self.model = self.scaler = weakly(None)
-        self.optimizers: list[Callable[[], Any]] = []
-
-    def name(self, model: Any, optimizers: Any, scaler: Any) -> list[Any]:
-        """Returns the optimizers, without their wrappers."""
-        found = [
-            unwrap_optimizer(one)
-            for one in (optimizers if isinstance(optimizers, Iterable) else [optimizers])
-        ]
-        self.model = weakly(None if model is None else _unwrap_model(model))
-        self.optimizers = list(map(weakly, dict.fromkeys(found)))
-        self.scaler = weakly(scaler if scaler is not None and scaler.is_enabled() else None)
-        return list(dict.fromkeys(found))
-
-    def require(self, need: Need, plugin: str) -> None:
-        model = self.model()
-        if not self.optimizers if need == "gradients" else model is None:
-            raise ConfigError(f"{plugin} needs the model and its optimizers: {HOW_TO_NAME}")
-        if model is None or need == "model":
-            return
-        if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):
-            raise ConfigError(
-                f"{plugin} cannot read the flattened {need} of FullyShardedDataParallel: leave it out"
-                + ", or shard with fully_shard" * (need == "gradients")
-            )
-        if need == "weights" and any(hasattr(one, "placements") for one in model.parameters()):
-            raise ConfigError(
-                f"{plugin} needs the whole weights on each rank, and these are sharded: leave it out"
-            )
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Parts, ()
+def name_parts(state: RunState, model: Any, optimizers: Any, scaler: Any) -> object:
+    """The state holds them weakly. Returns what keeps them alive."""
+    given = optimizers if isinstance(optimizers, Iterable) else [optimizers]
+    found = list(dict.fromkeys(map(unwrap_optimizer, given)))
+    state.model = weakly(None if model is None else _unwrap_model(model))
+    state.named_optimizers = tuple(map(weakly, found))
+    state.scaler = weakly(scaler if scaler is not None and scaler.is_enabled() else None)
+    return model, found, scaler
 
 
-def weakly(value: Any) -> Callable[[], Any]:
-    try:
-        return weakref.ref(value)
-    except TypeError:
-        return lambda: value
+def require(state: RunState, need: Need, plugin: str) -> None:
+    model = state.model()
+    if not state.optimizers if need == "gradients" else model is None:
+        raise ConfigError(f"{plugin} needs the model and its optimizers: {HOW_TO_NAME}")
+    if model is None or need == "model":
+        return
+    if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):
+        raise ConfigError(
+            f"{plugin} cannot read the flattened {need} of FullyShardedDataParallel: leave it out"
+            + ", or shard with fully_shard" * (need == "gradients")
+        )
+    if need == "weights" and any(hasattr(one, "placements") for one in model.parameters()):
+        raise ConfigError(
+            f"{plugin} needs the whole weights on each rank, and these are sharded: leave it out"
+        )
 
 
 def unwrap_optimizer(optimizer: Any) -> Any:

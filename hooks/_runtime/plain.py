@@ -2,111 +2,92 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Generator, Iterable, Iterator
 from itertools import islice
 from time import perf_counter
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
-from .counters import IN_BATCH, OUTSIDE, READ, Counters
-from .run import Run
+from .state import IN_BATCH, OUTSIDE, READ, RunState
 
 T = TypeVar("T")
 
 
-class Events(Protocol):
-    """The generators report to a `Loop` as any adapter does."""
-
-    def start_epoch(self) -> None: ...
-
-    def hears(self, hook: str) -> bool: ...
-
-    def report_wait(self, seconds: float) -> None: ...
-
-    def report_batch(self, batch: Any) -> None: ...
-
-    def end_iteration(self) -> bool: ...
-
-    def end_epoch(self) -> None: ...
-
-    def should_stop(self) -> bool: ...
-
-
 class PlainLoop:
-    def __init__(self, run: Run, counters: Counters) -> None:
-        self._run, self._counters = run, counters
-        self._plans_length = run.total_iterations is None
+    """It reports to the `Loop` that it is given as any adapter does."""
+
+    def __init__(self, state: RunState) -> None:
+        self._state = state
+        self._plans_length = state.total_iterations is None
         self._last_epoch = 0  # that `epochs` will yield
+        self._own_epoch = 0  # the last one that `iterations` started by itself
+        self._reads = (0, 0)  # the last epoch in which `iterations` was called, and how often before
         self._in_hand: list[Any] = []  # the batch in the loop's body, if a plugin wants it
         self.left_early = False
-        self._own_epoch = 0  # the last one that `iterations` started by itself
-        self._epoch_read = 0  # the last one in which it was called
 
-    def epochs(self, loop: Events, count: int) -> Iterator[int]:
-        self.left_early, self._last_epoch = True, count
-        while not loop.should_stop() and self._counters.next_epoch <= count:
+    def epochs(self, loop: Any, count: int) -> Iterator[int]:
+        self.left_early = True
+        self._last_epoch = count
+        while not loop.should_stop() and self._state.next_epoch <= count:
             loop.start_epoch()
-            yield self._counters.epoch
+            yield self._state.epoch
             loop.end_epoch()
         self.left_early = False
 
-    def iterations(self, loop: Events, batches: Iterable[T]) -> Iterator[T]:
-        counters = self._counters
-        if counters.phase is not OUTSIDE and counters.epoch == self._own_epoch:  # left with a `break`
+    def iterations(self, loop: Any, data: Iterable[T]) -> Iterator[T]:
+        state = self._state
+        if state.phase is not OUTSIDE and state.epoch == self._own_epoch:  # left with a `break`
             loop.end_epoch()
-        if is_own_epoch := counters.phase is OUTSIDE:
+        is_own_epoch = state.phase is OUTSIDE
+        if is_own_epoch:
             if loop.should_stop():
                 return
             loop.start_epoch()
-            self._own_epoch = counters.epoch
-        progress = counters.progress
-        done = 0 if counters.epoch == self._epoch_read else counters.batches_at_entry
-        batches, count = _remainder(batches, done)
-        last = None if count is None else progress.iteration + count
-        self._epoch_read, progress.epoch_finished = counters.epoch, False
-        if self._plans_length and count is not None:
-            later_epochs = max(self._last_epoch - counters.epoch, 0)
-            self._run.total_iterations = progress.iteration + count + later_epochs * (done + count)
-        keeps_batches = loop.hears("on_batch")
+            self._own_epoch = state.epoch
+        if not state.stopping:
+            state.epoch_finished = False
         if not loop.should_stop():
-            for batch in _timed(batches, loop) if loop.hears("on_data_wait") else batches:
-                counters.phase = IN_BATCH
-                if keeps_batches:
-                    self._in_hand = [batch]
-                yield batch
-                if counters.phase is IN_BATCH:
-                    if keeps_batches:
-                        self.report_batch(loop)
-                    loop.end_iteration()
-                if loop.should_stop():
-                    progress.epoch_finished = progress.iteration == last
-                    break
-            else:
-                progress.epoch_finished = True
-        if counters.phase is not OUTSIDE:
-            counters.phase = READ
+            self._reads = state.epoch, self._reads[1] + 1 if self._reads[0] == state.epoch else 0
+            opened = loop.open(data, slot=self._reads[1])
+            try:
+                state.epoch_finished = yield from self._batches(loop, opened)
+            finally:
+                opened.release()
+        if state.phase is not OUTSIDE:
+            state.phase = READ
         if is_own_epoch:
             loop.end_epoch()
+        if state.epoch_finished and state.shared:
+            loop.should_stop(sync=True)  # rank 0 may save alone before the epoch is left
 
-    def report_batch(self, loop: Events) -> None:
+    def _batches(self, loop: Any, opened: Any) -> Generator[Any, None, bool]:
+        """Returns whether they ran out."""
+        state = self._state
+        began = perf_counter()
+        left = opened.batches_left
+        last = None if left is None else state.finished + left
+        if self._plans_length and last is not None:
+            state.total_iterations = last + max(self._last_epoch - state.epoch, 0) * opened.whole_length
+        batches = islice(opened, left) if opened.is_left_alone else opened
+        is_timed = loop.hears("on_data_wait")
+        is_shown = loop.hears("on_batch") or loop.hears("on_batch_start")
+        for batch in batches:
+            if is_timed:
+                loop.report_wait(perf_counter() - began)
+            state.phase = IN_BATCH
+            if is_shown:
+                self._in_hand = [batch]
+                loop.start_batch(batch)
+            yield batch
+            if state.phase is IN_BATCH:
+                self.end_batch(loop)
+            # A stop on the last batch waits for the rest of the epoch.
+            if (state.finished != last or not state.stop_saves) and loop.should_stop():
+                return False
+            if is_timed:
+                began = perf_counter()
+        return True
+
+    def end_batch(self, loop: Any) -> None:
         if self._in_hand:
             loop.report_batch(self._in_hand.pop())
-
-
-def _timed(batches: Iterable[T], loop: Events) -> Iterator[T]:
-    began = perf_counter()
-    for batch in batches:
-        loop.report_wait(perf_counter() - began)
-        yield batch
-        began = perf_counter()
-
-
-def _remainder(batches: Iterable[T], done: int) -> tuple[Iterable[T], int | None]:
-    """What is left of an epoch's data after `done` batches, and how many that is if known."""
-    try:
-        left = max(len(batches) - done, 0) if isinstance(batches, Sized) else None
-    except TypeError:  # a DataLoader over data of unknown length
-        left = None
-    if not done or left is None:
-        return batches, left
-    # Anything but a sequence may have found its own place, as our streams do.
-    return islice(batches, done, None) if isinstance(batches, Sequence) else islice(batches, left), left
+        loop.end_iteration()

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import os
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from threading import get_ident
 from typing import Any
 
 from .._loading.registry import HOOK_ARGUMENTS
-from .._values.logging import get_logger
+from .._values.logging import WarnOnce, get_logger
 from .._values.metrics import MetricConverter
 from .._values.params import flatten_params
 from .._values.secrets import redact
 from ..specs import Status
 from .checkpoints import AwaitedCheckpoint
-from .counters import Counters
 from .dispatch import Dispatcher
+from .state import RunState
 
 # How many times plugins may answer one another after one event, and how much one round may hold.
 MAX_ECHO_ROUNDS = 8
@@ -33,7 +34,7 @@ def check_stage(stage: object) -> None:
         raise TypeError(f"stage must be a name like 'val', not {stage!r}")
 
 
-class State(enum.Enum):
+class Gate(enum.Enum):
     NEW = enum.auto()
     STARTING = enum.auto()  # notes wait until every plugin on every rank has started
     OPEN = enum.auto()
@@ -43,29 +44,41 @@ class State(enum.Enum):
 class EventQueue:
     """Delivers on the thread that started the run. Notes from other threads wait for the next event."""
 
-    def __init__(self, dispatcher: Dispatcher, counters: Counters, convert: MetricConverter) -> None:
-        self.dispatcher, self.failures, self.convert = dispatcher, dispatcher.failures, convert
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        state: RunState,
+        convert: MetricConverter,
+        convert_batch: MetricConverter,
+    ) -> None:
+        self.dispatcher = dispatcher
+        self.failures = dispatcher.failures
+        self.convert = convert
+        self.convert_batch = convert_batch
         self.metrics_heard = self.hears("on_metrics")
-        self.state, self.busy = State.NEW, False
+        self.gate = Gate.NEW
+        self.busy = False
         self.outbox: deque[tuple[str, tuple[Any, ...], int]] = deque()  # hook, arguments, thread
         self.unwritten: list[AwaitedCheckpoint] = []
         self.process = os.getpid()
-        self._counters = counters
-        self._run: Any = None
         self.thread = get_ident()
-        self._warned: set[str] = set()
+        self._state = state
+        self._run: Any = None
+        self._warn_once = WarnOnce(log)
 
     @property
     def idle(self) -> bool:
         """Whether the caller may have an event delivered at once."""
-        return self.state is State.OPEN and not self.busy and get_ident() == self.thread
+        return self.gate is Gate.OPEN and not self.busy and get_ident() == self.thread
 
     def hears(self, hook: str) -> bool:
         return bool(self.dispatcher.channels[hook].targets)
 
     def start_plugins(self, run: object) -> None:
         """Deliver `on_run_start`. A failure waits in the dispatcher for the ranks to agree on it."""
-        self._run, self.thread, self.state = run, get_ident(), State.STARTING
+        self._run = run
+        self.gate = Gate.STARTING
+        self.thread = get_ident()
         self.process = os.getpid()
         try:
             self.dispatcher.start(run)
@@ -73,7 +86,7 @@ class EventQueue:
             self.failures.fatal = error
 
     def open(self, params: Mapping[str, Any]) -> None:
-        self.state = State.OPEN
+        self.gate = Gate.OPEN
         if params:
             self.outbox.appendleft(("on_params", (params,), self.thread))
         self.flush()
@@ -92,23 +105,37 @@ class EventQueue:
 
     def deliver_at(self, iteration: int, hook: str, *arguments: Any) -> None:
         """Deliver an event of an unfinished batch. Only plugins see its number: the user's loop must not."""
-        counters = self._counters
-        shown, counters.iteration = counters.iteration, iteration
+        shown = self._state.iteration
+        self._state.iteration = iteration
         try:
             self.deliver(hook, *arguments)
         finally:
-            counters.iteration = shown
+            self._state.iteration = shown
+
+    @contextlib.contextmanager
+    def bracket(self, start: str, end: str) -> Iterator[None]:
+        """Two events around a block. The second follows the first, also after an error."""
+        is_announced = self.idle
+        try:
+            if is_announced:
+                self.deliver(start)
+            yield
+        finally:
+            if is_announced:
+                self.send(end)
+        if is_announced:
+            self.flush()
 
     def flush(self) -> None:
         """Deliver what is waiting, and raise a critical plugin's error."""
         if self.outbox or self.unwritten:
             self._drain()
-        if self.failures.fatal is not None and not self.failures.deferred:
+        if self.failures.fatal is not None and not self._state.shared:
             self.failures.raise_fatal()
 
     def post_metrics(self, metrics: Mapping[str, Any], stage: str) -> None:
         check_stage(stage)
-        if (self.metrics_heard or self.state is State.CLOSED) and (values := self.convert(metrics)):
+        if (self.metrics_heard or self.gate is Gate.CLOSED) and (values := self.convert(metrics)):
             self.post("on_metrics", values, stage, "summary")
 
     def post_params(self, params: object) -> None:
@@ -122,10 +149,10 @@ class EventQueue:
 
     def close(self, status: Status, error: BaseException | None) -> None:
         try:
-            if self.state is State.OPEN:
+            if self.gate is Gate.OPEN:
                 self._drain(last=True)
         finally:
-            self.state = State.CLOSED
+            self.gate = Gate.CLOSED
             self.dispatcher.end(self._run, status, error)
         if self.unwritten and self._run.rank == 0:
             log.warning(
@@ -134,7 +161,7 @@ class EventQueue:
             )
 
     def accepts_notes(self) -> bool:
-        if self.state is State.CLOSED:
+        if self.gate is Gate.CLOSED:
             self._warn_once("what is logged in or after on_run_end is dropped")
         elif os.getpid() != self.process:
             self._warn_once("what a forked process logs into its parent's run is dropped")
@@ -149,7 +176,8 @@ class EventQueue:
                 self.flush()
 
     def _drain(self, *, last: bool = False) -> None:
-        run, outbox = self._run, self.outbox
+        run = self._run
+        outbox = self.outbox
         for checkpoint in [one for one in self.unwritten if one.exists(last_look=last)]:
             self.unwritten.remove(checkpoint)
             path = checkpoint.path
@@ -174,8 +202,3 @@ class EventQueue:
         outbox.extendleft(reversed(kept))
         if len(kept) < len(waiting):
             self._warn_once("plugins keep answering what plugins emit; the echo was cut off")
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            log.warning(message)

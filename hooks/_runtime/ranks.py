@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 import weakref
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
 from .._values.logging import get_logger
@@ -14,6 +16,7 @@ T = TypeVar("T")
 
 log = get_logger("trainhooks")
 _channels: weakref.WeakKeyDictionary[Any, tuple[Any, str]] = weakref.WeakKeyDictionary()
+_groups_made = itertools.count()
 
 
 class Place(NamedTuple):
@@ -76,15 +79,37 @@ def _channel(distributed: Any) -> tuple[Any, str]:
     world = distributed.group.WORLD
     if world not in _channels:
         backend = str(distributed.get_backend())
-        try:
-            is_on_cpu = "gloo" in backend or "cpu" in backend or backend == "mpi"
-            _channels[world] = None if is_on_cpu else distributed.new_group(backend="gloo"), "cpu"
-        except RuntimeError as error:
-            log.warning(
-                "gloo cannot connect the ranks, so set each rank's device before the run", cause=error
-            )
+        if "gloo" in backend or "cpu" in backend or backend == "mpi":
+            _channels[world] = None, "cpu"
+        elif group := _side_group(distributed, world):
+            _channels[world] = group, "cpu"
+        else:
+            log.warning("gloo cannot connect the ranks, so set each rank's device before the run")
             _channels[world] = None, sys.modules["torch"].accelerator.current_accelerator().type
     return _channels[world]
+
+
+def _side_group(distributed: Any, world: Any) -> Any:
+    """A gloo group that waits as long as the user's does, or `None` on all ranks if any could not join."""
+    # Private to torch: a group's timeout cannot be read or changed in any other way.
+    timeout = world._get_backend(world._device_types[0]).options._timeout
+    store = distributed.PrefixStore(f"trainhooks/{next(_groups_made)}", world.get_group_store())
+
+    def count_yes(question: str, is_yes: bool) -> int:
+        store.add(f"{question}/yes", is_yes)
+        if store.add(f"{question}/all", 1) == world.size():
+            store.set(question, "answered")
+        store.wait([question], timeout)
+        return int(store.add(f"{question}/yes", 0))
+
+    count_yes("ready", True)
+    try:
+        # If one rank fails here, the others wait for it: so not for long.
+        group = distributed.new_group(backend="gloo", timeout=timedelta(seconds=15 + world.size() / 10))
+        distributed.distributed_c10d._set_pg_timeout(timeout, group)
+    except RuntimeError:
+        group = None
+    return group if count_yes("joined", group is not None) == world.size() else None
 
 
 def _process_group() -> Any:

@@ -2,30 +2,24 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from operator import attrgetter
 from time import time
 from typing import Any
 
 from ..specs import ArtifactKind, Kind
-from .artifacts import ArtifactStore, LogsArtifacts
-from .counters import Counters, Requests
+from .artifacts import LogsArtifacts, store_artifact
 from .dispatch import PluginStats
-from .parts import Need, Parts, weakly
-from .queue import EventQueue
+from .parts import Need, require
 from .reading import Reading
+from .signals import hold_if_signalled
+from .state import RunState
 
 _STAGES = {"fit": "train", "validate": "val", "test": "test"}
 
 
-@dataclasses.dataclass
-class Live:
-    """What only a live run has. It leads to the trainer, so `Run` holds it weakly."""
-
-    queue: EventQueue
-    requests: Requests
-    artifacts: ArtifactStore
-    reading: Reading | None
+def _shown(field: str, meaning: str) -> Any:
+    return property(attrgetter(f"_state.{field}"), doc=meaning)
 
 
 class Run(LogsArtifacts):
@@ -34,153 +28,139 @@ class Run(LogsArtifacts):
     In a replay or a relay it only describes: its methods do nothing.
     """
 
-    def __init__(
-        self,
-        *,
-        id: str,
-        kind: Kind = "fit",
-        framework: str = "loop",
-        rank: int = 0,
-        world_size: int = 1,
-        resumed: bool = False,
-        job_id: str | None = None,
-        parent_id: str | None = None,
-        name: str | None = None,
-        total_iterations: int | None = None,
-        counters: Counters | None = None,
-        parts: Parts | None = None,
-        live: Live | None = None,
-        native: object = None,
-    ) -> None:
-        self.id = id
-        self.kind = kind
-        self.framework = framework
-        self.rank = rank
-        self.world_size = world_size
-        self.resumed = resumed
-        self.job_id = job_id or id
-        self.parent_id = parent_id
-        self.name = name
-        self.total_iterations = total_iterations
-        self.stop_reason: str | None = None
-        self._counters, self._parts = counters or Counters(), parts or Parts()
-        # Weak, so that a plugin which keeps the run does not keep the trainer and its model.
-        self._live: Callable[[], Live | None] = weakly(live)
-        self._native = weakly(native)
+    id: str = _shown("id", "New for each run, also a resumed one.")
+    kind: Kind = _shown("kind", "`fit`, `validate` or `test`.")
+    framework: str = _shown("framework", "The name that the adapter gives.")
+    rank: int = _shown("rank", "This process's number.")
+    world_size: int = _shown("world_size", "The number of processes.")
+    resumed: bool = _shown("resumed", "Whether state was loaded, or training goes on from above zero.")
+    job_id: str = _shown("job_id", "Shared by a fit, its resumes and its tests.")
+    parent_id: str | None = _shown("parent_id", "The fit that this run goes on from.")
+    name: str | None = _shown("name", "The job's name.")
+    iteration: int = _shown("iteration", "Training batches completed so far, earlier runs' included.")
+    epoch: int = _shown("epoch", "The epoch in progress, or else the last one entered; 0 before the first.")
+    stop_reason: str | None = _shown("stop_reason", "Why a plugin stopped the run, if one did.")
+    requeue: bool = _shown("requeue", "Whether the stop leaves work to do, so that the job should run again.")
+    optimizers: tuple[Any, ...] = _shown("optimizers", "The torch optimizers; empty if unknown.")
+    reading: Reading = _shown("reading", "How the framework reads its training data.")
+    checkpoint_iteration: int = _shown(
+        "checkpoint_iteration", "Where a checkpoint would stand now: at the last update, or the epoch's end."
+    )
+
+    def __init__(self, state: RunState) -> None:
+        self._state = state
 
     @property
-    def iteration(self) -> int:
-        """Training batches completed so far, earlier runs of a resumed job included."""
-        return self._counters.iteration
+    def total_iterations(self) -> int | None:
+        """The planned length. An adapter may set it."""
+        return self._state.total_iterations
 
-    @property
-    def epoch(self) -> int:
-        """The epoch in progress, or else the last one entered; 0 before the first."""
-        return self._counters.epoch
+    @total_iterations.setter
+    def total_iterations(self, planned: int | None) -> None:
+        self._state.total_iterations = planned
 
     @property
     def step(self) -> int:
         """Iterations so far that ended in an update, skipped or not; `iteration` if that is not known."""
-        counters = self._counters
-        return counters.iteration if counters.step is None else counters.step
+        return self._state.iteration if self._state.step is None else self._state.step
 
     @property
     def model(self) -> Any:
         """The user's own module, without DDP or compile wrappers; `None` if unknown, and in a replay."""
-        return self._parts.model()
-
-    @property
-    def optimizers(self) -> tuple[Any, ...]:
-        """The torch optimizers; empty if unknown, and in a replay."""
-        return tuple(optimizer for held in self._parts.optimizers if (optimizer := held()) is not None)
+        return self._state.model()
 
     @property
     def scaler(self) -> Any:
         """The GradScaler, if one is in use. Gradients that overflow are then no fault."""
-        return self._parts.scaler()
+        return self._state.scaler()
 
     @property
     def time(self) -> float:
         """Seconds since 1970: now or, in a replay or a relay, when the current event happened."""
-        return time() if self._counters.time is None else self._counters.time
+        return time() if self._state.time is None else self._state.time
 
     @property
     def native(self) -> Any:
         """The engine or trainer; `None` in a replay or a plain loop."""
-        return self._native()
+        return self._state.native()
 
     @property
     def live(self) -> bool:
-        """False in a replay or a relay."""
-        return self._live() is not None
-
-    @property
-    def reading(self) -> Reading:
-        """How the framework reads its training data, as its adapter has declared."""
-        live = self._live()
-        return (live and live.reading) or Reading()
+        """False in a replay or a relay, and after the run's end."""
+        return self._state.queue is not None
 
     def log_metrics(self, metrics: Mapping[str, Any], stage: str = "system") -> None:
         """Send summary metrics to all plugins, once the current event has reached them. Thread-safe."""
-        if live := self._live():
-            live.queue.post_metrics(metrics, stage)
+        if queue := self._state.queue:
+            queue.post_metrics(metrics, stage)
 
     def log_params(self, params: object) -> None:
         """Send params to all plugins, once the current event has reached them. Thread-safe."""
-        if live := self._live():
-            live.queue.post_params(params)
+        if queue := self._state.queue:
+            queue.post_params(params)
 
-    def stop(self, reason: str = "stop requested") -> None:
-        """End training cleanly. The first reason stands. Safe in a thread or a signal handler."""
-        if self.live and self.stop_reason is None:
-            self.stop_reason = str(reason)
+    def stop(self, reason: str = "stop requested", *, requeue: bool = False, save: bool = True) -> None:
+        """End training cleanly, after the update in hand. Safe in a thread or a signal handler.
+
+        Args:
+            reason: The first one that is given stands.
+            requeue: The job is not done, and should be started again. A stop on a signal is always so.
+            save: False if the weights are spoiled. The stop then waits for nothing, and nothing is saved.
+        """
+        state = self._state
+        if not self.live:
+            return
+        is_signalled = hold_if_signalled(state.job_id, str(reason))
+        state.stop_saves &= save
+        if state.stop_reason is None:
+            state.requeue = requeue or is_signalled
+            state.stop_reason = str(reason)
 
     def skip_update(self) -> None:
         """In `on_gradients`: leave the weights and the optimizer's state as they are, on every rank."""
-        if live := self._live():
-            if live.requests.skip is None:
+        if self.live:
+            if self._state.skip is None:
                 raise RuntimeError("an update can be skipped only in on_gradients")
-            live.requests.skip = True
+            self._state.skip = True
 
     def request_checkpoint(self) -> None:
         """Have the framework save after the next update. Safe in a thread or a signal handler."""
-        if (live := self._live()) and self.kind == "fit" and live.requests.checkpoint_after is None:
-            live.requests.checkpoint_after = self._counters.progress.iteration
+        if self.live and self.kind == "fit" and self._state.checkpoint_requested_at is None:
+            self._state.checkpoint_requested_at = self._state.finished
 
     def share(self, topic: str, news: object = None) -> dict[int, Any]:
         """Tell all ranks some small, plain data at their next agreement, in place of any that still waits.
 
         Returns the latest news on the topic that has come from each rank. Without `news` it only asks.
         """
-        if not (live := self._live()):
-            return {}
-        if news is not None:
-            live.requests.untold[topic] = news
-        return dict(live.requests.heard.get(topic, {}))
+        if news is not None and self.live:
+            self._state.unsent_news[topic] = news
+        return dict(self._state.news.get(topic, {}))
+
+    def data_stands_at(self, iteration: int) -> None:
+        """For data that finds its own place: its first batch after a resume follows this iteration.
+
+        The batches from there to `iteration` are read again, and dropped.
+        """
+        if bookmark := self._state.bookmark:
+            bookmark.claim(iteration)
 
     def require(self, need: Need, *, plugin: str) -> None:
         """In `on_run_start`: raise a `ConfigError` that names the fix, unless the run has what is needed.
 
         That is its `"model"`, all of its `"weights"` on this rank, or its optimizers' `"gradients"`.
         """
-        self._parts.require(need, plugin)
+        require(self._state, need, plugin)
 
     def stats(self) -> dict[str, PluginStats]:
         """Each plugin's calls, failures and time in this run so far; empty in a replay."""
-        live = self._live()
-        return live.queue.dispatcher.stats() if live else {}
+        queue = self._state.queue
+        return queue.dispatcher.stats() if queue else dict(self._state.stats)
 
     def _log_artifact(self, kind: ArtifactKind, name: str, value: Any, stage: str | None) -> None:
-        if live := self._live():
-            in_progress = (self._counters.stages or [_STAGES[self.kind]])[-1]
-            live.artifacts.add(kind, name, value, in_progress if stage is None else stage, self.iteration)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), **dict.fromkeys(("_live", "_native"), _nothing)}
+        if queue := self._state.queue:
+            in_progress = (self._state.stages or [_STAGES[self.kind]])[-1]
+            store_artifact(queue, kind, name, value, in_progress if stage is None else stage, self.iteration)
 
     def __repr__(self) -> str:
         return f"<Run {self.id} kind={self.kind} framework={self.framework} rank={self.rank}>"
-
-
-def _nothing() -> None:
-    return None

@@ -10,10 +10,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._values.errors import ConfigError
-from .agreement import Agreement
-from .counters import Counters, Requests
-from .parts import unwrap_optimizer
+from .._values.logging import get_logger
+from .agreement import agree
+from .parts import HOW_TO_NAME, unwrap_optimizer
 from .queue import EventQueue
+from .state import RunState
+
+log = get_logger("trainhooks")
 
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -30,10 +33,9 @@ class _Update:
 
 
 class Updates:
-    def __init__(
-        self, counters: Counters, requests: Requests, queue: EventQueue, agreement: Agreement
-    ) -> None:
-        self._counters, self._requests, self._queue, self._agreement = counters, requests, queue, agreement
+    def __init__(self, state: RunState, queue: EventQueue) -> None:
+        self._state = state
+        self._queue = queue
         self._gradients_heard, self._updates_heard = queue.hears("on_gradients"), queue.hears("on_update")
         self.heard = self._gradients_heard or self._updates_heard
         self._optimizers: Sequence[Any] = ()
@@ -41,11 +43,20 @@ class Updates:
         self._in_hand: dict[Any, _Update] = {}
         self._undo = contextlib.ExitStack()
 
-    def watch(self, optimizers: Sequence[Any], scaler: Any) -> None:
-        """Follow these from now on, and no longer any others."""
+    def close(self) -> None:
         self._undo.close()
-        self._optimizers, self._scaler, self._in_hand = optimizers, scaler, {}
+        self._optimizers, self._scaler, self._in_hand = (), None, {}
+
+    def watch(self) -> None:
+        """Follow a fit's optimizers from now on, and no longer any others."""
+        self.close()
+        if self._state.kind != "fit":
+            return
+        self._optimizers = optimizers = self._state.optimizers
+        self._scaler = scaler = self._state.scaler()
         if not optimizers:
+            if self.heard:
+                log.warning(f"on_gradients and on_update will not fire without the optimizers: {HOW_TO_NAME}")
             return
         untraced = sys.modules["torch"].compiler.disable  # the step may be compiled
         for optimizer in optimizers:
@@ -64,7 +75,7 @@ class Updates:
             self._announce(one)
 
     def _update_of(self, optimizer: Any) -> _Update:
-        update, iteration = self._in_hand.get(optimizer), self._counters.count_step()
+        update, iteration = self._in_hand.get(optimizer), self._state.count_step()
         if update is None or update.iteration != iteration:  # the last one may never have been stepped
             update = self._in_hand[optimizer] = _Update(iteration)
         return update
@@ -74,17 +85,17 @@ class Updates:
         if self._gradients_heard and not update.announced and self._queue.idle:
             update.announced = True
             self._unscale(optimizer)
-            self._requests.skip = False
+            self._state.skip = False
             try:
                 self._deliver("on_gradients", optimizer, update)
-                self._agreement.reach()
-                update.skipped = self._requests.skip
+                agree(self._state, self._queue.failures)
+                update.skipped = bool(self._state.skip)
             finally:
-                self._requests.skip = None
+                self._state.skip = None
         return update
 
     def _deliver(self, hook: str, optimizer: Any, update: _Update) -> None:
-        self._queue.deliver_at(update.iteration, hook, optimizer, self._counters.step)
+        self._queue.deliver_at(update.iteration, hook, optimizer, self._state.step)
 
     def _unscale(self, optimizer: Any) -> None:
         if getattr(optimizer, "grad_scale", None) is not None:
@@ -98,7 +109,7 @@ class Updates:
 
     def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
         if not self.heard:
-            self._counters.count_step()
+            self._state.count_step()
             return None
         self._update_of(optimizer).depth += 1
         if callable(closure := kwargs.get("closure")):

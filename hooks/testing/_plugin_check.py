@@ -45,6 +45,7 @@ def check_plugin(factory: Callable[[], object]) -> None:
         "a second run and a test run": _later_runs,
         "a run on rank 1": _other_rank,
         "a run with NaN and infinite metrics": _non_finite_run,
+        "saving before a run": _saved_before_a_run,
         "pickling": _pickling,
     }
     subject = _Subject(factory)
@@ -186,7 +187,11 @@ def _other_rank(subject: _Subject) -> None:
     hooks = subject.new()
     with subject.running(hooks, rank=1, world_size=2) as loop:
         _train(loop)
-        hooks.state_dict()  # frameworks gather state on every rank, started or not
+        hooks.state_dict()  # frameworks gather state on every rank
+
+
+def _saved_before_a_run(subject: _Subject) -> None:
+    subject.new().state_dict()  # as torch.distributed.checkpoint does before it loads
 
 
 def _non_finite_run(subject: _Subject) -> None:

@@ -229,7 +229,7 @@ def test_a_forked_child_still_dies_of_sigterm():
         (EarlyStop, {"patience": 0}, "'patience'"),
         (EarlyStop, {"min_delta": -1}, "'min_delta'"),
         (NanGuard, {"action": "warn"}, "'fail' or 'stop'"),
-        (TimeLimit, {}, "needs 'seconds'"),
+        (TimeLimit, {"seconds": 0}, "'seconds' must be"),
         (TimeLimit, {"seconds": "1h"}, "a number above 0"),
         (TimeLimit, {"signals": ["SIGKILL"]}, "cannot catch"),
         (Monitor, {"interval": -1}, "0 or more"),

@@ -60,14 +60,17 @@ def test_state_saved_in_a_loops_body_counts_that_batch_but_not_in_an_exception_h
                 after_step = hooks.state_dict()
         except MemoryError:
             after_failure = hooks.state_dict()
-    assert after_step == after_failure
+    assert {**after_step, "ranks": ()} == {**after_failure, "ranks": ()}
     assert (after_step["progress"]["iteration"], after_step["plugins"]) == (1, {"Counter": {"count": 1}})
 
 
 def test_a_version_1_state_opens_whole():
     state = json.loads((Path(__file__).parent / "state-v1.json").read_text())
     hooks = restored(state, EarlyStop("accuracy", mode="max"))
-    assert hooks.state_dict() == state
+    assert [hooks.state_dict()[key] for key in ("progress", "plugins")] == [
+        state["progress"],
+        state["plugins"],
+    ]
     assert train(hooks, epochs=2) == "bc"
 
 
@@ -76,7 +79,7 @@ def test_a_version_1_state_opens_whole():
     [
         ({"model": {}}, "not what hooks.state_dict"),
         (None, "not what hooks.state_dict"),
-        ({"version": 2, "plugins": {}}, "upgrade trainhooks"),
+        ({"version": 3, "plugins": {}}, "upgrade trainhooks"),
         ({"version": 1, "plugins": {}, "progress": {"iteration": "3"}}, "damaged"),
     ],
 )

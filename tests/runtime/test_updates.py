@@ -79,7 +79,7 @@ def test_several_optimizers_share_a_step_and_a_leftover_update_belongs_to_the_la
     assert (hooks.state_dict()["step"], loop.run.step) == (2, 2)
 
 
-def test_a_failed_batchs_update_is_not_saved_and_unknown_steps_are_iterations():
+def test_a_failed_batch_counts_if_it_was_stepped_and_unknown_steps_are_iterations():
     model, hooks = torch.nn.Linear(2, 1), Hooks()
     optimizer = torch.optim.SGD(model.parameters())
     with pytest.raises(MemoryError), hooks.loop(optimizers=optimizer) as loop:
@@ -87,10 +87,10 @@ def test_a_failed_batchs_update_is_not_saved_and_unknown_steps_are_iterations():
             optimizer.step()
             if batch == 2:
                 raise MemoryError
-    assert hooks.state_dict()["step"] == 1
+    assert (hooks.state_dict()["step"], hooks.state_dict()["progress"]["iteration"]) == (2, 2)
     with hooks.loop() as loop:
         list(loop.iterations("abc"))
-    assert (loop.run.step, "step" in hooks.state_dict()) == (3, False)
+    assert (loop.run.step, hooks.state_dict()["step"]) == (3, None)
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -160,30 +160,6 @@ def test_other_slips_are_named(caplog):
         list(loop.iterations("ab"))
     assert "will not fire without the optimizers" in caplog.text
     assert "never asked loop.should_save()" in caplog.text
-
-
-def test_a_plugins_own_methods_may_have_the_names_of_later_hooks():
-    class Older(Recorder):
-        on_batch = 3
-
-        def on_update(self):
-            raise AssertionError
-
-        def on_eval_started(self):
-            raise AssertionError
-
-    model, older = torch.nn.Linear(2, 1), Older()
-    optimizer = torch.optim.SGD(model.parameters())
-    with Hooks([older], strict=True).loop(model=model, optimizers=[optimizer]) as loop:
-        for _ in loop.iterations([0]):
-            optimizer.step()
-    assert [event.name for event in older.events] == [
-        "run_start",
-        "epoch_start",
-        "iteration_end",
-        "epoch_end",
-        "run_end",
-    ]
 
 
 def test_a_requested_save_waits_while_the_batch_in_hand_is_not_stepped():

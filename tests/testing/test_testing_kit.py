@@ -109,7 +109,7 @@ class Unmarked:
         (Rounds, "NaN.*it raised ValueError.*in on_metrics"),
         (AssumesLoss, "a test run: it raised KeyError"),
         (AssumesABatch, "step fails.*on_run_end: AttributeError"),
-        (StateNeedsAStart, "rank 1: it raised AttributeError"),
+        (StateNeedsAStart, "before a run: it raised AttributeError"),
         (Forgets, "resumed run: load_state_dict did not restore"),
         (Wipes, "resumed run: on_run_start wiped the state"),
         (WorksOnce, "second run"),
