@@ -4,40 +4,21 @@ from __future__ import annotations
 
 import os
 import shutil
-import threading
 from pathlib import Path
 
-from .._values.logging import get_logger
-
-# Ends the name of a copy that is still being made.
-PARTIAL = ".partial"
-
-log = get_logger("trainhooks")
+from ..support import replacing
 
 
-def place(source: Path, target: Path) -> threading.Thread | None:
-    """Link `source` at `target`. Where there are no such links, return the thread that copies it."""
+def place(source: Path, target: Path) -> None:
+    """Link `source` at `target`, or copy it where there are no such links."""
     if target.exists():
-        return None
+        return
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
         os.link(source, target)
     except OSError:
-        partial = Path(f"{target}{PARTIAL}")
-        partial.touch()
-        copy = threading.Thread(target=_copy, args=(source, partial, target), name="trainhooks-copy")
-        copy.start()
-        return copy
-    return None
-
-
-def _copy(source: Path, partial: Path, target: Path) -> None:
-    try:
-        shutil.copyfile(source, partial)
-        partial.replace(target)
-    except OSError as error:
-        partial.unlink(missing_ok=True)
-        log.error("artifact not copied beside a journal", artifact=str(source), reason=str(error))
+        with replacing(target) as draft:
+            shutil.copyfile(source, draft)
 
 
 def resolve(journal: str, stored: str) -> str:

@@ -8,7 +8,6 @@ import itertools
 import os
 import shutil
 import tempfile
-import threading
 import time
 from collections.abc import Callable
 from io import FileIO
@@ -36,10 +35,10 @@ class JournalFile:
     _io: FileIO
 
     def __init__(self, directory: str, run: Run) -> None:
-        self.lines = self.lost = 0
+        self.lines = 0
+        self.lost = 0
         self.paths: list[Path] = []
         self._backlog = bytearray()
-        self._copies: list[threading.Thread] = []
         seconds, milliseconds = divmod(int(run.time * 1000), 1000)
         moment = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(seconds))}{milliseconds:03}"
         self._stem = f"{moment}-{run.kind}-{run.id[:8]}"
@@ -81,13 +80,9 @@ class JournalFile:
     def add_artifact(self, source: Path) -> str:
         """Put a file beside every journal, and return its path from there."""
         stored = f"{self.artifact_folder}/{source.parent.name}/{source.name}"
-        copies = [artifacts.place(source, folder / stored) for folder in {path.parent for path in self.paths}]
-        self._copies = [copy for copy in (*self._copies, *copies) if copy and copy.is_alive()]
+        for path in self.paths:
+            artifacts.place(source, path.parent / stored)
         return stored
-
-    def await_artifacts(self) -> None:
-        while self._copies:
-            self._copies.pop().join()
 
     def restore_if_gone(self) -> None:
         """Write the file again if it has lost a name. The open descriptor still has all of it."""

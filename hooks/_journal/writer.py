@@ -139,7 +139,6 @@ class JournalWriter:
             raise OSError(f"{self.path} lacks {file.lost:,} events that came while its disk was full")
 
     def _end(self, file: JournalFile, run: Run, status: Status, error: BaseException | None) -> None:
-        file.await_artifacts()
         stats = {name: dataclasses.asdict(stats) for name, stats in run.stats().items()}
         extra = {"plugins": stats, "lost": file.lost} | (
             {"requeue": True} if getattr(run, "requeue", False) else {}

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
+import math
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
 from time import monotonic, sleep
 from typing import Any
 
-from .._journal.artifacts import PARTIAL
 from .._journal.delivery import Delivery
 from .._journal.file import lost_at_the_end
 from .._journal.format import Record
@@ -48,7 +47,6 @@ class Courier:
         self._is_read = threading.Event()
         self._warn_once = WarnOnce(log)
         self._saving = threading.Lock()
-        self._has_failed = False
         self._last_line = delivery.lines
         self._unflushed = 0
         self._flushed_at = monotonic()
@@ -163,10 +161,6 @@ class Courier:
         self._link.writing_is_over.wait(POLL_SECONDS)
 
     def _play(self, playback: Playback, record: Record) -> None:
-        while (
-            record["event"] == "artifact" and self._is_growing() and os.path.exists(record["path"] + PARTIAL)
-        ):
-            self._wait()
         self._persist(playback.play, record)
         self._unflushed += len(record.get("metrics") or record.get("params") or ())
 
@@ -193,7 +187,9 @@ class Courier:
                 self._save()
 
     def _persist(self, call: Callable[..., object], *arguments: Any) -> object:
-        """Repeat a call until it returns. At the deadline, this process is ended."""
+        """Repeat a call until it returns or, once the run is over, has failed for the deadline."""
+        link = self._link
+        limit = math.inf
         pause = 0.0
         while True:
             try:
@@ -201,20 +197,17 @@ class Courier:
             except ConfigError:
                 raise
             except Exception as error:
-                if not self._has_failed:
-                    log.warning(f"events wait on disk while delivery fails: {describe(error)}")
-                self._has_failed = True
-                # A replay gives up on a failure that lasts. One upload must not make it drop the events.
-                if threading.current_thread() is threading.main_thread() or self._link.has_only_uploads_left:
-                    self._link.tell("failing", describe(error))
+                link.tell("failing", describe(error))
                 pause = min(2 * pause or 0.25, _LONGEST_PAUSE_SECONDS)
-                if self._link.writing_is_over.is_set():
-                    sleep(min(pause, 1.0))
-                else:
-                    self._link.writing_is_over.wait(pause)
+                if not link.writing_is_over.wait(pause):
+                    continue
+                limit = min(limit, monotonic() + link.orders["deadline"])
+                if monotonic() >= limit:
+                    raise
+                sleep(min(pause, 1.0))
             else:
                 if pause:
-                    self._link.tell("working")
+                    link.tell("working")
                 return result
 
     def _save(self) -> None:

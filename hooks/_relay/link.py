@@ -30,7 +30,6 @@ class Link(logging.Handler):
             os.dup2(nothing.fileno(), 0)
         self.orders: dict[str, Any] = json.loads(self._commands.readline())
         self.claims = Claims()
-        self.has_only_uploads_left = False
         self.writing_is_over = threading.Event()
         self._secrets = list(_secrets_in(self.orders["options"]))
         self._gone = threading.Event()

@@ -37,7 +37,7 @@ class Supervisor:
         self.failure: str | None = None
         self._plugin = plugin
         self._deadline = deadline
-        self._failing_since: float | None = None
+        self._has_failed = False
         self._refused = False
         self._writing_is_over = False
         self._killed = False
@@ -63,17 +63,13 @@ class Supervisor:
             self._warn(f"no answer within {seconds:g} seconds; training goes on, and events wait on disk")
 
     def finish(self, seconds: float, progress: Callable[[int], None]) -> None:
-        """Let the helper deliver the rest, for at most `seconds`, or until it has failed for the deadline."""
-        began = monotonic()
+        """Let the helper deliver the rest, for at most `seconds`."""
+        limit = monotonic() + seconds
         try:
             with self._lock:
                 self._writing_is_over = True
                 self._tell(b"end\n")
-            while self._listener.is_alive():
-                now = monotonic()
-                failing_for = now - max(self._failing_since or now, began)
-                if now - began >= seconds or failing_for > self._deadline:
-                    break
+            while self._listener.is_alive() and monotonic() < limit:
                 self._listener.join(0.1)
                 progress(self.delivery.lines)
         finally:
@@ -163,10 +159,11 @@ class Supervisor:
             log.info(f"{self.delivery.plugin}: {detail}")
         elif kind == "working":
             self.failure = None
-            self._failing_since = None
         elif kind == "failing":
             self.failure = detail
-            self._failing_since = self._failing_since or monotonic()
+            if not self._has_failed:
+                self._warn(f"events wait on disk while delivery fails: {detail}")
+            self._has_failed = True
         elif kind == "refused":
             self.failure = detail
             self._refused = True

@@ -43,7 +43,6 @@ class Worker:
             courier = Courier(link, self._threads, journal, delivery)
             if not delivery.done:
                 courier.deliver()
-            link.has_only_uploads_left = True
             courier.finish()
             for ending in self._endings:
                 ending.result()

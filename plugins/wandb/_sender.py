@@ -28,6 +28,10 @@ _QUIET = {
     "WANDB__DISABLE_MACHINE_INFO": "true",
     "WANDB__SAVE_REQUIREMENTS": "false",
 }
+_CUT_OFF = (
+    "HandleAbandonedError",
+    "MailboxClosedError",
+)  # the SDK's errors for a request that its process left
 _EXIT_CODES = {"completed": 0, "stopped": 0, "failed": 1, "interrupted": 255}
 
 log = get_logger("wandb")
@@ -108,6 +112,7 @@ class WandBSender(Sender):
 
     def refusal(self, error: Exception) -> str | None:
         """The SDK checks its input at once, and talks to the server later."""
+        _restart_if_cut_off(error)
         if isinstance(error, OSError):
             return error.strerror if error.errno in (errno.ENOENT, errno.ENAMETOOLONG) else None
         return (
@@ -125,11 +130,12 @@ class WandBSender(Sender):
     @hookimpl
     def on_run_end(self, run: Run, status: Status, error: BaseException | None) -> None:
         super().on_run_end(run, status, error)
-        if not self._newer_status:
-            self._run.summary[f"{run.kind}/status"] = status
         try:
+            if not self._newer_status:
+                self._run.summary[f"{run.kind}/status"] = status
             self._run.finish(_EXIT_CODES[self._newer_status or status])
         except Exception as failure:  # a second call would return as if all were well
+            _restart_if_cut_off(failure)
             raise ConfigError(f"the SDK did not finish the run: {failure}") from None
         if self._run.offline:
             log.info("run written; send it with `wandb sync`", path=self._run.sync_dir)
@@ -180,11 +186,20 @@ class WandBSender(Sender):
         self._run.log({**row, self.axis: at.step, "_timestamp": at.time, self._number_key: number})
 
 
+def _restart_if_cut_off(error: Exception) -> None:
+    """The SDK's own process ends at a SIGTERM to the whole job. The next helper starts another."""
+    if isinstance(error, ConnectionError) or type(error).__name__ in _CUT_OFF:
+        os._exit(1)
+
+
 def _check_uploads(sdk_log: Path) -> None:
     """After an answer that it does not retry, the SDK drops rows or a file. Only its own log tells."""
-    if not sdk_log.exists():
-        return
-    with sdk_log.open(encoding="utf-8", errors="replace") as lines:
-        for line in lines:
-            if found := re.search(r'filestream: fatal error: ([^"]*)', line):
-                raise ConfigError(f"the SDK gave up uploading: {found[1]}")
+    text = sdk_log.read_text("utf-8", "replace") if sdk_log.exists() else ""
+    failures = re.findall(r'filestream: fatal error: ([^"]*)', text)
+    for error, name in re.findall(r'"ERROR","msg":"(.*?)","task":".*? Name: (.*?), Url', text):
+        if refusal := re.search(r"status: 4(00|13|15|22)", error):
+            log.warning(f"{name!r} was refused ({refusal[0]}). What is refused stays in the journal only")
+        else:
+            failures.append(name)
+    if failures:
+        raise ConfigError(f"the SDK gave up uploading: {', '.join(failures[:3])}")

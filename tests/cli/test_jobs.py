@@ -10,7 +10,7 @@ import pytest
 
 from tests.journal.jobs import evaluate, fit
 from tests.support.tracking import recorded
-from trainhooks import Hooks
+from trainhooks import Hooks, JournalWriter
 from trainhooks._journal.lineage import Lineage
 from trainhooks.cli._curves import make_curve
 from trainhooks.cli._plot import draw, read_traces
@@ -119,3 +119,8 @@ def test_smoothing_starts_at_the_first_value_and_evens_out_noise():
     smoothed = make_curve(range(200), [6.0, 4.0] * 100, 0.9).smoothed
     assert smoothed[0].value == pytest.approx(6)
     assert all(abs(point.value - 5) < 0.1 for point in smoothed[30:])
+
+
+def test_two_journals_of_one_run_are_replayed_once(command):
+    fit(2, plugins=[Journal(), JournalWriter("journals")])
+    assert "Replayed 1 journal." in command("replay", "journals", "-p", "journal", "-o", "directory=a").stdout

@@ -13,6 +13,7 @@ from tests.journal.jobs import evaluate, fit
 from tests.support.tracking import VERSION_1, recorded
 from trainhooks import Hooks, JournalError, read_history
 from trainhooks._journal import scan
+from trainhooks._journal.lineage import Lineage
 from trainhooks._journal.reader import JournalReader
 from trainhooks.plugins.journal import Journal
 
@@ -143,3 +144,37 @@ def test_a_line_that_is_finished_while_it_is_read_is_no_damage(monkeypatch):
 def test_a_folder_without_journals_is_refused():
     with pytest.raises(JournalError, match=r"no \.jsonl file"):
         read_history(".")
+
+
+def test_a_line_for_one_relays_helper_is_in_no_history_and_no_replay():
+    with Hooks([journal := Journal()], params={"lr": 1}).loop() as loop:
+        loop.log_metrics({"loss": 1})
+        journal.on_params(loop.run, {"own": 1})
+        journal.on_metrics(loop.run, {"loss": 2}, "train", "summary", 0, 0)
+    (history,) = read_history("journals")
+    assert (history.params, history.series("loss")) == ({"lr": 1}, [(0, 1)])
+    assert len(recorded(journal.path).events) == 4
+
+
+def test_a_validation_that_a_resume_does_again_counts_once():
+    hooks = Hooks(["journal"])
+    with hooks.loop() as loop:
+        for _ in loop.iterations(range(2)):
+            loop.log_metrics({"loss": 1})
+        loop.log_metrics({"accuracy": 1, "f1": 1}, stage="val")
+    hooks.load_state_dict(hooks.state_dict())
+    with hooks.loop() as loop:
+        loop.log_metrics({"accuracy": 2}, stage="val")
+    (history,) = read_history("journals")
+    assert (history.series("accuracy", "val"), history.series("f1", "val")) == ([(2, 2)], [(2, 1)])
+
+
+def test_a_jump_into_a_journal_misses_no_record(monkeypatch):
+    monkeypatch.setattr("trainhooks._journal.reader._SEEK_BYTES", 300)
+    fit(40)
+    (entry,) = Lineage(Path("journals").iterdir()).runs.values()
+    with JournalReader(entry.path) as reader:
+        records = list(reader)[1:]
+    for since in range(42):
+        assert list(entry.records(since)) == [one for one in records if one["iteration"] >= since]
+    assert entry.last == records[-1]

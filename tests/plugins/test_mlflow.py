@@ -97,3 +97,27 @@ def test_the_printed_command_does_not_swap_a_left_out_uri_for_a_local_store(capl
     train(Hooks([MLflow("http://me:swordfish@127.0.0.1:9", deadline=0)]))
     assert "set MLFLOW_TRACKING_URI" in run_command(printed_command(caplog), status=1).stderr
     assert os.listdir() == [".trainhooks"]
+
+
+def test_names_that_a_file_store_cannot_both_have_are_kept_apart(monkeypatch):
+    from mlflow import MlflowClient
+
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    with Hooks([MLflow("store", deadline=120)]).loop() as loop:
+        loop.log_metrics({"a/b": 1, "a": 2, "c": 3, "c/d": 4})
+    (run,) = MlflowClient(os.path.abspath("store")).search_runs(["0"])
+    names = {value: name.partition("-")[0] for name, value in run.data.metrics.items()}
+    assert names == {1: "train/a/b", 2: "train.a", 3: "train/c", 4: "train.c.d"}
+
+
+@pytest.mark.parametrize("status", [413, 503])
+def test_only_an_upload_that_is_too_large_counts_as_refused(status):
+    from requests import Response
+
+    from trainhooks.plugins.mlflow._sender import _REFUSAL
+
+    response = Response()
+    response.status_code = status
+    with pytest.raises(OSError) as caught:
+        response.raise_for_status()
+    assert bool(_REFUSAL.search(str(caught.value))) == (status == 413)

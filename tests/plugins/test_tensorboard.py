@@ -6,7 +6,16 @@ from pathlib import Path
 import pytest
 
 from tests.journal.jobs import fit
-from tests.support.tracking import VERSION_1, losses, printed_command, run_command, run_test, train
+from tests.support.tracking import (
+    VERSION_1,
+    helpers_of,
+    losses,
+    printed_command,
+    run_command,
+    run_test,
+    train,
+    wait_until,
+)
 from trainhooks import ConfigError, Hooks, replay
 from trainhooks.plugins.tensorboard import TensorBoard
 from trainhooks.testing import check_plugin
@@ -125,3 +134,28 @@ def test_an_event_file_that_is_deleted_in_mid_run_is_written_again(caplog):
                 shutil.rmtree("tensorboard")
     assert_losses(read("job"), 4)
     assert "deleted in mid-run" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_rewrite_is_safe_from_a_kill_and_an_open_reader_follows_it():
+    _, first = fit(4, loss=lambda _: 1, crash=True, plugins=board())
+    reader = read("job")
+    hooks = Hooks([TensorBoard(job="job", deadline=0)])
+    hooks.load_state_dict(first[2])
+    with hooks.loop():
+        wait_until(lambda: list(Path("tensorboard/job").glob("unfinished*")))
+        helpers_of()[0].suspend()
+    assert curve("job") == [(step, 1) for step in range(1, 5)]
+    fit(3, checkpoint=first[2], loss=lambda _: 2, plugins=board())
+    followed = [(event.step, event.value) for event in reader.Reload().Scalars("train/loss")]
+    assert followed == curve("job") == [(1, 1), (2, 1), (3, 2)]
+
+
+@pytest.mark.slow
+def test_a_damaged_journal_costs_no_point(caplog):
+    _, first = fit(4, loss=lambda _: 1, crash=True, plugins=(plugins := board()))
+    path = plugins[0].path
+    path.write_bytes(path.read_bytes().replace(b'"loss"', bytes(6), 1))
+    fit(3, checkpoint=first[2], loss=lambda _: 2, plugins=board())
+    assert curve("job") == [(1, 1), (2, 1), (3, 2)]
+    assert "an earlier journal is damaged" in caplog.text

@@ -5,12 +5,16 @@ import os
 import shutil
 from pathlib import Path
 
+import numpy
+import psutil
 import pytest
 from omegaconf import OmegaConf
 
+from tests.journal.jobs import fit
 from tests.support.readers import sync_wandb
 from tests.support.tracking import (
     delivery_of,
+    is_running,
     losses,
     printed_command,
     run_command,
@@ -139,3 +143,44 @@ def test_mistakes_are_refused(options):
 def test_the_contract(caplog):
     check_plugin(lambda: WandB(deadline=90))
     assert "not delivered" not in caplog.text
+
+
+def test_an_image_that_did_not_arrive_is_sent_by_the_next_run(online, caplog):
+    online.upload_status = 403
+    hooks = Hooks([WandB(job="job", deadline=90)])
+    with hooks.loop() as loop:
+        loop.log_image("sample", numpy.zeros((4, 4)))
+    assert "gave up uploading: media/images/train/sample" in caplog.text
+    online.upload_status = 200
+    run_test(hooks)
+    run = online.runs["job"]
+    ((_, image),) = run.series("train/sample")
+    assert run.files[image["path"]].startswith(b"\x89PNG")
+
+
+def test_a_sigterm_to_every_process_loses_no_row(online):
+    def each(iteration):
+        if iteration == 3:
+            wait_until(lambda: online.runs and online.runs["job"].rows)
+            for process in psutil.Process().children(recursive=True):
+                if process.name() == "wandb-core":
+                    process.parent().terminate()
+                    process.terminate()
+                    wait_until(lambda ended=process: not is_running(ended))
+
+    train(Hooks([WandB(job="job", deadline=90)]), each=each)
+    assert (online.runs["job"].series("train/loss"), online.runs["job"].exit_code) == (losses(6), 0)
+
+
+def test_an_offline_job_that_was_killed_and_resumed_arrives_whole(wandb_server):
+    def loss(iteration):
+        if iteration == 4:
+            wait_until(lambda: list(Path("wandb").glob("offline-run-*/trainhooks-*")))
+        return iteration
+
+    _, checkpoints = fit(5, loss=loss, crash=True, plugins=[first := WandB(deadline=0)])
+    assert not delivery_of(first.path)["done"]
+    fit(7, checkpoint=checkpoints[3], plugins=[WandB(deadline=90)])
+    sync_wandb()
+    (run,) = wandb_server.runs.values()
+    assert (run.series("train/loss"), run.exit_code) == ([(step, step) for step in range(1, 8)], 0)

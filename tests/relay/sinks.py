@@ -58,9 +58,16 @@ class Twin(Sink):
 class Historian(Charts):
     """Appends to `path` where each run belongs, and the points that it hears."""
 
-    def __init__(self, *, path: str, job: str = "job", rewind: str = "fork") -> None:
-        super().__init__(rewind=rewind)
+    def __init__(self, *, path: str, job: str = "job", rewind: str = "fork", **charts) -> None:
+        super().__init__(rewind=rewind, **charts)
         self.path, self.job, self.points = path, job, []
+
+    @hookimpl
+    def on_run_start(self):
+        self.line(self.job)
+
+    def add_artifact(self, name, kind, path, at):
+        self.points.append([at.step, Path(path).read_text()])
 
     def add_metrics(self, metrics, at, scope):
         self.points.append([at.step, *metrics.values()])
@@ -70,3 +77,11 @@ class Historian(Charts):
         line = self.line(self.job)
         with open(self.path, "a") as file:
             print(json.dumps([line.key, line.supersedes, self.points]), file=file)
+
+
+class Namer(Charts):
+    """Appends each point's name and value to the file `names`."""
+
+    def add_metrics(self, metrics, at, scope):
+        with open("names", "a") as file:
+            file.writelines(f"{name}={value:g}\n" for name, value in metrics.items())

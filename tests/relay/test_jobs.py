@@ -1,13 +1,16 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.journal.jobs import evaluate, fit
-from tests.relay.sinks import Historian, Sink
-from tests.support.tracking import printed_command, run_command, train, wait_until
+from tests.relay.sinks import Historian, Namer, Sink
+from tests.support.tracking import is_running, printed_command, run_command, train, wait_until
 from trainhooks import Hooks, Relay
 from trainhooks.plugins.journal import Journal
 from trainhooks.testing import Recorder
@@ -89,3 +92,72 @@ def test_relays_share_a_file_that_may_be_deleted_and_a_subclasss_own_params_reac
     heard = Path("a").read_text().splitlines()
     heard.remove("e1 i2 params own=1")
     assert heard == Path("b").read_text().splitlines() == live.trace()
+
+
+def test_a_relays_job_is_the_runs_unless_one_is_stored():
+    run, _ = fit(1, plugins=[first := Relay(Recorder)])
+    assert first.job == run.job_id
+    stored = Relay(Recorder)
+    stored.load_state_dict({"version": 1, "job": "older"})
+    fit(1, plugins=[stored])
+    assert stored.job == "older"
+
+
+KILLED = """
+import json, os, pathlib
+from tests.relay.sinks import Sink
+from trainhooks import Hooks, Relay
+
+hooks = Hooks([Relay(Sink, {"path": "sink"}, deadline=600, start_timeout=60)])
+with hooks.loop() as loop:
+    for number in loop.iterations([1, 2]):
+        loop.log_metrics({"loss": number})
+    pathlib.Path("state.json").write_text(json.dumps(hooks.state_dict()))
+    os.kill(os.getpid(), 9)
+"""
+
+
+def test_a_resume_takes_over_from_a_helper_that_hangs_and_delivers_in_order():
+    Path("sink.hang").touch()
+    subprocess.run([sys.executable, "-c", KILLED], check=False)
+    old_helper = psutil.Process(json.loads(Path("sink.built").read_text())["pid"])
+    try:
+        state = json.loads(Path("state.json").read_text())
+        state["progress"]["epoch_finished"] = False
+        fit(3, checkpoint=state, plugins=[Relay(Sink, {"path": "next"}, deadline=90)])
+        assert not is_running(old_helper)
+    finally:
+        os.remove("sink.hang")
+    heard = [
+        line.split()[-1] for line in Path("next").read_text().splitlines() if "loss" in line or "run_" in line
+    ]
+    assert [word for word in heard if word != "fit"][:3] == ["loss=1", "loss=2", "interrupted"]
+    assert heard[-2:] == ["loss=3", "completed"]
+
+
+def test_an_evaluation_beside_a_fit_leaves_that_fits_helper_alone(caplog):
+    hooks = Hooks([Relay(Sink, {"path": "fit"}, deadline=90)])
+    with hooks.loop() as loop:
+        for number in loop.iterations([1, 2]):
+            loop.log_metrics({"loss": number})
+            if number == 1:
+                evaluate(hooks.state_dict(), 0.5, [Relay(Sink, {"path": "test"}, deadline=90)])
+    assert [Path(name).read_text().count("loss=") for name in ("fit", "test")] == [2, 0]
+    assert caplog.messages == []
+
+
+def test_a_name_as_it_was_written_wins_and_each_series_keeps_its_chart_in_a_resume():
+    def log(hooks, *names):
+        with hooks.loop() as loop:
+            for name in names:
+                loop.log_metrics({name: len(name)})
+            list(loop.iterations(range(2)))
+        hooks.load_state_dict(hooks.state_dict())
+
+    hooks = Hooks([Relay(Namer, deadline=90)])
+    log(hooks, "a", "train/a", "b")
+    log(hooks, "train/b", "a")
+    assert Path("names").read_text().split() == [
+        *("train/a_=1", "train/a=7", "train/b=1"),
+        *("train/train/b=7", "train/a_=1"),
+    ]

@@ -280,3 +280,23 @@ def test_the_helper_starts_after_a_chdir_when_python_was_found_by_a_relative_pat
     run_python("-c", script, python=python, env={**os.environ, "PATH": os.path.relpath(folder)})
     os.chdir("outputs")
     assert delivered()[-1].endswith("run_end completed")
+
+
+@slow
+def test_the_helper_sits_out_signals_from_its_first_moment(caplog):
+    def each(iteration):
+        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+            helpers_of()[0].send_signal(number)
+        wait_until(lambda: iteration != 3 or delivered())
+
+    train(Hooks([relay()]), each=each)
+    assert (delivered()[-1], caplog.messages) == ("e2 i6 run_end completed", [])
+
+
+@slow
+def test_the_printed_command_holds_no_raw_escape_and_still_works(caplog):
+    train(Hooks([relay(directory="logs\x1b[2J", deadline=0)]))
+    assert "\x1b" not in "".join(caplog.messages)
+    arguments = printed_command(caplog).partition(" ")[2]
+    subprocess.run(["bash", "-c", f"{sys.executable} -m trainhooks.cli {arguments}"], check=True)
+    assert delivered()[-1] == "e2 i6 run_end completed"

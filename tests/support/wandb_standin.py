@@ -39,13 +39,15 @@ class WandBStandIn:
     """Serves on a free port of 127.0.0.1; point WANDB_BASE_URL at `url`.
 
     `graphql_status` is the answer to every query. `stream_answers` are those to the next uploads of rows.
-    `fail_once` names a query whose next answer is an error.
+    `fail_once` names a query whose next answer is an error. `upload_status` is the answer to uploads of media.
+    During an `outage`, every answer is 503.
     """
 
     def __init__(self):
         self.runs, self.operations = {}, []
         self.stream_answers, self.graphql_status = [], 200
         self.fail_once = None
+        self.outage, self.upload_status = False, 200
         self._lock = threading.Lock()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _handler_for(self))
         self.url = f"http://127.0.0.1:{self._server.server_port}"
@@ -60,6 +62,10 @@ class WandBStandIn:
 
     def answer(self, path, body):
         with self._lock:
+            if self.outage:
+                return 503, {}
+            if path.startswith("/upload/") and "media" in path and self.upload_status != 200:
+                return self.upload_status, {}
             if path == "/graphql":
                 if self.graphql_status != 200:
                     return self.graphql_status, {"errors": [{"message": "refused"}]}

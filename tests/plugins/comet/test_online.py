@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.journal.jobs import fit
 from tests.support.processes import run_python
 from tests.support.readers import upload_comet
 from tests.support.tracking import (
@@ -318,3 +319,37 @@ def test_what_is_logged_before_a_run_reaches_that_run_and_later_calls_have_the_s
     }
     assert names == {fresh: {"before a fresh fit"}, resumed: {"before a resume", "before no run"}}
     assert sorted(server.runs[resumed].series("own")) == [(5, 1), (6, 1)]
+
+
+@pytest.mark.parametrize("status", [413, 500])
+def test_an_upload_that_fails_holds_up_nothing_and_is_not_counted_as_delivered(server, caplog, status):
+    server.upload_status = status
+    hooks = Hooks([comet := online(deadline=5 if status == 500 else 90)])
+    with hooks.loop() as loop:
+        for name in ("unlucky", "lucky"):
+            loop.log_text(name, "hello")
+        for _, loss in loop.iterations(losses(1500)):
+            loop.log_metrics({"loss": loss})
+        wait_until(lambda: server.runs and server.runs[comet.version].assets)
+        wait_until(lambda: delivery_of(comet.path)["lines"] > 3000)
+    journal, run = comet.path, server.runs[comet.version]
+    assert (run.series("train/loss"), run.status) == (losses(1500), "finished")
+    assert delivery_of(journal)["done"] == ("'train/unlucky' was refused" in caplog.text) == (status == 413)
+    if status == 500:
+        server.upload_status = 200
+        later = Hooks([online()])
+        later.load_state_dict(hooks.state_dict())
+        run_test(later)
+        assert [asset.name for asset in run.assets] == ["train/lucky", "train/unlucky"]
+        assert (run.series("train/loss"), delivery_of(journal)["done"]) == (losses(1500), True)
+
+
+def test_a_late_delivery_leaves_the_newer_status(server):
+    _, checkpoints = fit(2, crash=True, plugins=[first := online(deadline=0)])
+    delivery = Path(f"{first.path}.delivery")
+    hidden = delivery.rename("hidden")
+    fit(3, checkpoint=checkpoints[2], plugins=[online()])
+    hidden.rename(delivery)
+    run_command(delivery_of(first.path)["command"], env={**os.environ, "COMET_API_KEY": API_KEY})
+    (run,) = server.runs.values()
+    assert (len(run.metrics), run.status, run.others["fit/status"]) == (3, "finished", "completed")
