@@ -27,7 +27,6 @@ class Playback:
         self._dispatcher = Dispatcher(register(plugins), strict=strict)
         self._is_strict = strict
         self._state = RunState(**{name: start[name] for name in RUN_FIELDS})
-        self._state.job_id = self._state.job_id or self._state.id
         self.run = Run(self._state)
         self.move_to(start)
 
@@ -54,6 +53,7 @@ class Playback:
 
     def end(self, last: Record) -> dict[str, PluginStats]:
         """End the run as its last record says. If that is no end, the run was interrupted."""
+        self._state.requeue = last.get("requeue", False)
         error = last.get("error")
         stand_in = error and _recorded_error(error["type"], error["text"])
         self._dispatcher.end(self.run, last.get("status", "interrupted"), stand_in)

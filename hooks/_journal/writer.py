@@ -140,9 +140,7 @@ class JournalWriter:
 
     def _end(self, file: JournalFile, run: Run, status: Status, error: BaseException | None) -> None:
         stats = {name: dataclasses.asdict(stats) for name, stats in run.stats().items()}
-        extra = {"plugins": stats, "lost": file.lost} | (
-            {"requeue": True} if getattr(run, "requeue", False) else {}
-        )
+        extra = {"plugins": stats, "lost": file.lost} | ({"requeue": True} if run.requeue else {})
         try:
             self._write("run_end", run, extra, status=status, error=error)
         except OSError:

@@ -15,12 +15,12 @@ from typing import Any
 
 from .._journal.delivery import Delivery
 from .._loading.discovery import PYTHON
+from .._runtime.signals import heard_signals
 from .._values.errors import ConfigError
 from .._values.logging import get_logger
 
 MAX_RESTARTS = 2
-# A scheduler sends its signals to every process of a job. The helper sits them out, to deliver the end.
-_SCHEDULERS_SIGNALS = "SIGTERM", "SIGUSR1", "SIGUSR2"
+REPLACE_ME = 75  # the exit code of a helper that asks for another, which is no fault
 
 log = get_logger("trainhooks")
 
@@ -121,16 +121,19 @@ class Supervisor:
             self._process.stdin.flush()
 
     def _listen(self) -> None:
-        for restarts in range(MAX_RESTARTS + 1):
+        deaths = 0
+        while True:
             code = self._follow(self._process)
             with self._lock:
                 if self.delivery.done or self._refused or self._killed:
                     break
-                self.failure = f"its helper process died with exit code {code}"
-                if restarts == MAX_RESTARTS:
-                    self._warn(f"{self.failure}; training goes on, and events wait on disk")
-                    break
-                self._warn(f"{self.failure}; another takes over")
+                if code != REPLACE_ME:
+                    deaths += 1
+                    self.failure = f"its helper process died with exit code {code}"
+                    if deaths > MAX_RESTARTS:
+                        self._warn(f"{self.failure}; training goes on, and events wait on disk")
+                        break
+                    self._warn(f"{self.failure}; another takes over")
                 try:
                     self._spawn()
                 except OSError as error:
@@ -178,11 +181,11 @@ class Supervisor:
 
 @contextlib.contextmanager
 def _blocking_signals() -> Iterator[list[int]]:
-    """A child inherits the block, so it is safe from these signals before it can set its own handlers."""
+    """A scheduler signals every process of a job. A child inherits the block, until it has its handlers."""
     if sys.platform == "win32":
         yield []
         return
-    numbers = [int(signal.Signals[name]) for name in _SCHEDULERS_SIGNALS]
+    numbers = [int(number) for number in (*heard_signals(), signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)]
     before = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
     try:
         yield numbers

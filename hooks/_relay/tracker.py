@@ -6,7 +6,7 @@ import functools
 import json
 import os
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from .._journal import artifacts
 from .._journal.delivery import CHART_OPTIONS, Delivery
@@ -17,6 +17,7 @@ from .charts import Charts
 from .outbox import Outbox
 from .past import Past
 from .relay import Relay
+from .supervisor import REPLACE_ME
 
 _NO_OPTIONS = "self", "__class__"
 
@@ -95,6 +96,10 @@ class Sender(Charts):
         outboxes = self._slow_outboxes if self.is_remote else self._outboxes
         outboxes.append(Outbox(send, size, self.refusal, in_order=in_order))
         return outboxes[-1]
+
+    def restart(self) -> NoReturn:
+        """End this helper, so that a new one goes on from the recorded progress."""
+        os._exit(REPLACE_ME)
 
     def param_text(self, name: str, value: object, limit: int) -> str:
         """A param as text that fits the tracker."""

@@ -22,12 +22,12 @@ from ._offline import archive_name, copy_files
 log = get_logger("comet")
 
 UPLOAD_SECONDS = 120
-# How the names of the SDK's methods begin that log, or that set the context of what is logged.
-_LOGGING = "log_", "add_", "set_", "train", "validate", "test", "context_manager"
+# How the names begin of what an offline archive cannot answer or do.
+_NEEDS_SERVER = "get_", "url", "display", "log_artifact", "send_notification", "create_symlink"
 
 
 class EarlyExperiment:
-    """Logs into an offline archive until `_hand_over`. All else, and all after, goes to the real experiment.
+    """Stands for an offline archive until `_hand_over`, and then for the real experiment.
 
     `open_archive` starts an offline experiment in a folder. `at_exit` is called if no run comes, or at
     `end` or `flush`.
@@ -43,12 +43,11 @@ class EarlyExperiment:
         self._is_waiting = True
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
+        if name.endswith("_") and not name.startswith("__internal"):  # Python or a notebook asks
             raise AttributeError(name)
         if self._is_waiting and name in ("end", "flush"):
             self._at_exit()
-        # The SDK's versioned artifacts cannot be logged offline.
-        if not self._is_waiting or not name.startswith(_LOGGING) or name == "log_artifact":
+        if not self._is_waiting or name.startswith(_NEEDS_SERVER):
             return getattr(self._real(), name)
         if self._archive is None:
             self._scratch = tempfile.mkdtemp(prefix="trainhooks-comet-")

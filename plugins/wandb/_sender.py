@@ -6,7 +6,7 @@ import errno
 import os
 import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -68,8 +68,8 @@ class WandBSender(Sender):
         self._number_key = f"_trainhooks_{run.id[:8]}"
         claim = f"trainhooks-{run.id}"
         root = Path(self.options["directory"])
-        for unfinished in root.glob(f"*wandb/offline-run-*-{line.key}*/{claim}"):
-            shutil.rmtree(unfinished.parent)
+        for key in filter(None, (line.key, line.supersedes)):
+            _remove_unfinished(root.glob(f"*wandb/offline-run-*-{key}*"), claim if key == line.key else None)
         earlier_attempts = [found.parent for found in root.glob(f"*wandb/run-*-{line.key}*/{claim}")]
         try:
             if line.supersedes:
@@ -112,7 +112,7 @@ class WandBSender(Sender):
 
     def refusal(self, error: Exception) -> str | None:
         """The SDK checks its input at once, and talks to the server later."""
-        _restart_if_cut_off(error)
+        self._restart_if_cut_off(error)
         if isinstance(error, OSError):
             return error.strerror if error.errno in (errno.ENOENT, errno.ENAMETOOLONG) else None
         return (
@@ -135,12 +135,17 @@ class WandBSender(Sender):
                 self._run.summary[f"{run.kind}/status"] = status
             self._run.finish(_EXIT_CODES[self._newer_status or status])
         except Exception as failure:  # a second call would return as if all were well
-            _restart_if_cut_off(failure)
+            self._restart_if_cut_off(failure)
             raise ConfigError(f"the SDK did not finish the run: {failure}") from None
         if self._run.offline:
             log.info("run written; send it with `wandb sync`", path=self._run.sync_dir)
         else:
             _check_uploads(Path(self._run.settings.log_internal))
+
+    def _restart_if_cut_off(self, error: Exception) -> None:
+        """The SDK's own process ends at a SIGTERM to the whole job. The next helper starts another."""
+        if isinstance(error, ConnectionError) or type(error).__name__ in _CUT_OFF:
+            self.restart()
 
     def _open(self, key: str) -> Any:
         import wandb
@@ -186,10 +191,12 @@ class WandBSender(Sender):
         self._run.log({**row, self.axis: at.step, "_timestamp": at.time, self._number_key: number})
 
 
-def _restart_if_cut_off(error: Exception) -> None:
-    """The SDK's own process ends at a SIGTERM to the whole job. The next helper starts another."""
-    if isinstance(error, ConnectionError) or type(error).__name__ in _CUT_OFF:
-        os._exit(1)
+def _remove_unfinished(folders: Iterable[Path], claim: str | None) -> None:
+    """An earlier attempt's, and any that a kill left empty and unclaimed, at which `wandb sync` stops."""
+    for folder in list(folders):
+        claims = [path.name for path in folder.glob("trainhooks-*")]
+        if claim in claims or not (claims or any(path.stat().st_size for path in folder.glob("*.wandb"))):
+            shutil.rmtree(folder)
 
 
 def _check_uploads(sdk_log: Path) -> None:

@@ -180,6 +180,9 @@ def test_an_offline_job_that_was_killed_and_resumed_arrives_whole(wandb_server):
 
     _, checkpoints = fit(5, loss=loss, crash=True, plugins=[first := WandB(deadline=0)])
     assert not delivery_of(first.path)["done"]
+    stillborn = Path(f"wandb/offline-run-20200101_000000-{first.job}/run.wandb")  # a kill as the SDK started
+    stillborn.parent.mkdir()
+    stillborn.touch()
     fit(7, checkpoint=checkpoints[3], plugins=[WandB(deadline=90)])
     sync_wandb()
     (run,) = wandb_server.runs.values()

@@ -25,6 +25,7 @@ from tests.support.tracking import (
     wait_until,
 )
 from trainhooks import ConfigError, Hooks, Relay, StateError, replay
+from trainhooks.plugins.time_limit import TimeLimit
 from trainhooks.testing import Recorder, check_plugin
 
 slow = pytest.mark.slow
@@ -285,11 +286,11 @@ def test_the_helper_starts_after_a_chdir_when_python_was_found_by_a_relative_pat
 @slow
 def test_the_helper_sits_out_signals_from_its_first_moment(caplog):
     def each(iteration):
-        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
             helpers_of()[0].send_signal(number)
         wait_until(lambda: iteration != 3 or delivered())
 
-    train(Hooks([relay()]), each=each)
+    train(Hooks([relay(), TimeLimit(signals=["SIGHUP"])]), each=each)
     assert (delivered()[-1], caplog.messages) == ("e2 i6 run_end completed", [])
 
 

@@ -243,7 +243,7 @@ except KeyError:
     assert not any("output" in path or "upload" in path for _, path, _ in server.requests)
 
     server.bad_key = True
-    script = f"from trainhooks.plugins.comet import Comet; Comet(api_key='{API_KEY}').experiment"
+    script = f"from trainhooks.plugins.comet import Comet; Comet(api_key='{API_KEY}').experiment.url"
     output = run_python("-c", script, status=1).stderr
     assert "Comet opened no experiment" in output
     assert API_KEY not in output
@@ -280,7 +280,7 @@ def test_a_key_that_is_revoked_in_mid_run_drops_nothing(server, caplog):
 
 
 SETUP = f"""
-import sys
+import io, sys
 from tests.support.tracking import train
 from trainhooks import Hooks
 from trainhooks.plugins.comet import Comet
@@ -306,6 +306,7 @@ module.on_fit_start(second, "before a resume")
 second.load_state_dict(saved)
 train(second, each=lambda iteration: iteration > 4 and module.kept.log_metric("own", 1))
 module.on_fit_start(second, "before no run")
+module.kept._log_model("weights", io.BytesIO(b"w"), file_name="w.bin")  # as the SDK's integrations do
 """
 
 
@@ -318,6 +319,7 @@ def test_what_is_logged_before_a_run_reaches_that_run_and_later_calls_have_the_s
         key: {p.name for p in run.metrics if p.name.startswith("before")} for key, run in server.runs.items()
     }
     assert names == {fresh: {"before a fresh fit"}, resumed: {"before a resume", "before no run"}}
+    assert [asset.content for asset in server.runs[resumed].assets] == [b"w"]
     assert sorted(server.runs[resumed].series("own")) == [(5, 1), (6, 1)]
 
 
