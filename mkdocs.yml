@@ -31,6 +31,7 @@ nav:
       - recipes/lightning-cli.md
       - recipes/monai.md
       - recipes/transformers.md
+      - recipes/ema.md
       - recipes/pretraining.md
       - recipes/slurm.md
       - recipes/hydra-optuna.md

@@ -185,6 +185,16 @@ def on_unlogged_losses(run: Run, losses: Mapping[str, float], iteration: int) ->
 
 
 @_live_event
+def on_batch_losses(run: Run, losses: Mapping[str, Any]) -> None:
+    """With each training batch's losses as the step gave them, such as tensors, whatever `log_every` is."""
+
+
+@_live_event
+def on_save_check(run: Run) -> None:
+    """Before a fit's checkpoint is saved. An error, or `run.stop(reason, save=False)`, prevents that."""
+
+
+@_live_event
 def on_data_wait(run: Run, seconds: float) -> None:
     """After training has fetched one or more batches, with the time that this took."""
 

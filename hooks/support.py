@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Literal
 
 from ._values.errors import StateError, describe, suggest
-from ._values.gradients import RecentValues
+from ._values.gradients import RecentValues, gradient_norms
 from ._values.logging import WarnOnce, keeping_random
 from ._values.options import (
     Count,
@@ -39,6 +39,7 @@ __all__ = [
     "describe",
     "direction_of",
     "duration",
+    "gradient_norms",
     "is_secret_name",
     "keeping_random",
     "replacing",

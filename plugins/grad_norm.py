@@ -36,4 +36,5 @@ class GradNorm:
         norm = gradient_norm(optimizer)
         if math.isfinite(norm) or run.scaler is None:  # an overflow is how a scaler finds its scale
             number = run.optimizers.index(optimizer) + 1
-            run.log_metrics({"grad_norm" if number == 1 else f"grad_norm_{number}": norm})
+            name = "changed_grad_norm" if run.gradients_changed else "grad_norm"
+            run.log_metrics({name if number == 1 else f"{name}_{number}": norm})

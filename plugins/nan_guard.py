@@ -1,48 +1,84 @@
-"""Ends a run whose metrics are no longer numbers."""
+"""`nan-guard`: ends a run whose metrics are no longer numbers, and keeps its checkpoints good."""
 
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Collection, Mapping
-from typing import Literal
+from typing import Any, Literal
 
-from trainhooks import ConfigError, Run, hookimpl
+from trainhooks import Run, hookimpl
+from trainhooks.support import checked
 
 __all__ = ["NanGuard"]
+
+# Such as a Dice score for each class, of which an absent one has none.
+_ELEMENT_OF_A_VECTOR = re.compile(r"/\d+$")
 
 
 class NanGuard:
     """Ends the run at a NaN or an infinity on any rank. It sees each batch's loss, logged or not.
 
     Args:
-        action: `fail` raises `FloatingPointError`; `stop` ends the run cleanly.
+        action: `fail` raises `FloatingPointError`; `stop` ends the run cleanly. Neither lets a save follow.
         ignore: Names of metrics that may be non-finite.
     """
 
     all_ranks = True
     critical = True
 
+    @checked
     def __init__(
         self, *, action: Literal["fail", "stop"] = "fail", ignore: Collection[str] | str = ()
     ) -> None:
-        if action not in ("fail", "stop"):
-            raise ConfigError(f"nan-guard's 'action' must be 'fail' or 'stop', not {action!r}")
         self._action = action
         self._ignore = frozenset([ignore] if isinstance(ignore, str) else ignore)
 
     @hookimpl
+    def on_run_start(self, run: Run) -> None:
+        self._infinite_by_design = _non_finite_weights(run.model) if run.kind == "fit" else set()
+
+    @hookimpl
     def on_metrics(self, run: Run, metrics: Mapping[str, float], stage: str, iteration: int) -> None:
-        self._judge(run, metrics, stage, iteration)
+        for name, value in metrics.items():
+            if not (math.isfinite(value) or name in self._ignore or _ELEMENT_OF_A_VECTOR.search(name)):
+                self._end(run, f"{stage} metric {name!r} is {value}", iteration)
 
     @hookimpl
     def on_unlogged_losses(self, run: Run, losses: Mapping[str, float], iteration: int) -> None:
-        self._judge(run, losses, "train", iteration)
+        self.on_metrics(run, losses, "train", iteration)
 
-    def _judge(self, run: Run, metrics: Mapping[str, float], stage: str, iteration: int) -> None:
-        for name, value in metrics.items():
-            if not math.isfinite(value) and name not in self._ignore:
-                where = f" on rank {run.rank}" if run.world_size > 1 else ""
-                finding = f"{stage} metric {name!r} is {value} at iteration {iteration}{where}"
-                if self._action == "fail":
-                    raise FloatingPointError(finding)
-                run.stop(finding)
+    @hookimpl
+    def on_save_check(self, run: Run) -> None:
+        """A bad gradient, also another rank's, spoils the weights a step before any loss here shows it."""
+        spoiled = _non_finite_weights(run.model) - self._infinite_by_design
+        if spoiled:
+            self._end(run, f"the model's {min(spoiled)!r} is not finite", run.iteration)
+
+    @hookimpl
+    def on_epoch_end(self, run: Run) -> None:
+        self.on_save_check(run)  # a save may follow the run
+
+    def _end(self, run: Run, finding: str, iteration: int) -> None:
+        where = f" on rank {run.rank}" if run.world_size > 1 else ""
+        reason = f"{finding} at iteration {iteration}{where}"
+        run.stop(reason, save=run.kind != "fit")
+        if self._action == "fail":
+            raise FloatingPointError(reason)
+
+
+def _non_finite_weights(model: Any) -> set[str]:
+    """Of the trained parameters and the running statistics."""
+    if model is None:
+        return set()
+    import torch
+
+    weights = {name: one for name, one in model.named_parameters() if one.requires_grad}
+    weights |= {name: one for name, one in model.named_buffers() if ".running_" in f".{name}"}
+    # Of a sharded one, the whole would need all ranks.
+    shards = {name: one.to_local() if hasattr(one, "to_local") else one for name, one in weights.items()}
+    return {
+        name
+        for name, shard in shards.items()
+        if not (torch.nn.parameter.is_lazy(shard) or shard.is_meta or shard.isfinite().all())
+    }

@@ -125,6 +125,8 @@ class Loop(LogsArtifacts):
             check_stage(stage)
         iteration = state.finished + 1
         state.iteration = iteration
+        if self._losses.shown:
+            self._losses.show(metrics, iteration)
         if self._metrics_wanted and not iteration % self._log_every:
             values = self._losses.release(metrics) if self._losses.held else queue.convert_batch(metrics)
             if self._average:
@@ -159,7 +161,7 @@ class Loop(LogsArtifacts):
     def gradients_ready(self, optimizer: Any = None) -> None:
         """Deliver `on_gradients` now, for one optimizer or all: after `unscale_`, and before you clip.
 
-        Without this call, the hook fires inside `optimizer.step()`.
+        Without this call, it fires before torch's functions for clipping, or else in `optimizer.step()`.
         """
         if self._updates.heard and self.run.optimizers:
             self._updates.gradients_ready(optimizer)
@@ -178,7 +180,7 @@ class Loop(LogsArtifacts):
         """
         state = self._state
         if sync:
-            self._release_losses()
+            self._check_before_save()
         if state.shared and sync:
             self._gather()
         elif state.agreement_due:
@@ -210,7 +212,7 @@ class Loop(LogsArtifacts):
     def wants_batch_metrics(self) -> bool:
         """Whether the metrics of the batch now in progress are of use. If not, spare the work."""
         is_delivered = self._metrics_wanted and not (self._state.finished + 1) % self._log_every
-        return is_delivered or self._losses.heard
+        return is_delivered or self._losses.heard or self._losses.shown
 
     def start(
         self, *, iteration: int | None = None, epoch: int = 0, params: object = None, step: int | None = None
@@ -242,10 +244,10 @@ class Loop(LogsArtifacts):
             agreement.agree(state, self._failures)
             self._queue.open(ReadOnly({**_framework_params(params), **hooks._params}))
             agreement.agree(state, self._failures)
+            self._updates.watch()
         except BaseException as error:
             self._finish(None, error)
             raise
-        self._updates.watch()
         self._bookmark.prepare_epoch(is_provisional=True)
         self._outer_exception = sys.exception()
 
@@ -286,6 +288,8 @@ class Loop(LogsArtifacts):
 
     def report_loss(self, loss: Any) -> None:
         """Show guards the loss of the batch in progress, where the framework logs only a mean."""
+        if self._losses.shown:
+            self._losses.show({"loss": loss}, self._state.finished + 1)
         if self._losses.heard:
             self._losses.hold({"loss": loss}, self._state.finished + 1)
 
@@ -447,9 +451,16 @@ class Loop(LogsArtifacts):
         self._require_start()
         self._catch_up()
 
-    def _before_save(self) -> None:
+    def _check_before_save(self) -> None:
         self._catch_up()
         self._release_losses()
+        if self._queue.idle and self._state.kind == "fit":
+            self._queue.deliver("on_save_check")
+
+    def _before_save(self) -> None:
+        self._check_before_save()
+        if self._queue.idle:  # even before the ranks have agreed: this one may be alone in saving
+            self._failures.raise_fatal()
         # After its validation, a plain loop's epoch has nothing left to report.
         if self._state.phase is VALIDATED and self._queue.idle and not self._state.stages:
             self._leave_epoch(finished=True)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable
 from typing import Any, Literal
 
 from .._values.errors import ConfigError
 from .state import RunState, weakly
+from .wrappers import is_flattened, is_schedule_free, parameters_of, unwrap_model, unwrap_optimizer
 
-Need = Literal["model", "weights", "gradients"]
+Need = Literal["model", "weights", "gradients", "averaging"]
 HOW_TO_NAME = (
     "name them, as in hooks.loop(model=model, optimizers=[optimizer]) "
     "or adapter.attach(engine, model=model, optimizers=[optimizer])"
@@ -18,56 +18,41 @@ HOW_TO_NAME = (
 
 def name_parts(state: RunState, model: Any, optimizers: Any, scaler: Any) -> object:
     """The state holds them weakly. Returns what keeps them alive."""
-    given = optimizers if isinstance(optimizers, Iterable) else [optimizers]
+    given = list(optimizers) if isinstance(optimizers, Iterable) else [optimizers]
     found = list(dict.fromkeys(map(unwrap_optimizer, given)))
-    state.model = weakly(None if model is None else _unwrap_model(model))
+    state.model = weakly(None if model is None else unwrap_model(model))
     state.named_optimizers = tuple(map(weakly, found))
+    state.is_schedule_free = any(map(is_schedule_free, given))
     state.scaler = weakly(scaler if scaler is not None and scaler.is_enabled() else None)
     return model, found, scaler
 
 
 def require(state: RunState, need: Need, plugin: str) -> None:
     model = state.model()
-    if not state.optimizers if need == "gradients" else model is None:
+    lacks_optimizers = need in ("gradients", "averaging") and not state.optimizers
+    if lacks_optimizers or (model is None and need != "gradients"):
         raise ConfigError(f"{plugin} needs the model and its optimizers: {HOW_TO_NAME}")
     if model is None or need == "model":
         return
-    if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):
-        raise ConfigError(
-            f"{plugin} cannot read the flattened {need} of FullyShardedDataParallel: leave it out"
-            + ", or shard with fully_shard" * (need == "gradients")
-        )
-    if need == "weights" and any(hasattr(one, "placements") for one in model.parameters()):
+    if any(map(is_flattened, model.modules())):
+        fix = "leave it out, or shard with fully_shard" if need == "gradients" else "leave it out"
+        raise ConfigError(f"{plugin} cannot read the flattened tensors of FullyShardedDataParallel: {fix}")
+    if need == "gradients":
+        refuse_copies(state, plugin)
+    # A DTensor has placements. Where a rank keeps a whole parameter empty, `ds_shape` is its true shape.
+    elif any(hasattr(one, "placements") or hasattr(one, "ds_shape") for one in model.parameters()):
         raise ConfigError(
             f"{plugin} needs the whole weights on each rank, and these are sharded: leave it out"
         )
+    elif need == "averaging" and state.is_schedule_free:
+        raise ConfigError(f"a schedule-free optimizer averages the weights by itself: leave {plugin} out")
 
 
-def unwrap_optimizer(optimizer: Any) -> Any:
-    """The torch optimizer inside the wrappers that frameworks put around it."""
-    torch = sys.modules.get("torch")
-    while torch and isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
-        if not hasattr(optimizer, "param_groups"):  # a scheduler
-            break
-        optimizer = optimizer.optimizer
-    if not (torch and isinstance(optimizer, torch.optim.Optimizer)):
-        raise ConfigError(f"optimizers must be a list of torch optimizers, not of {type(optimizer).__name__}")
-    try:
-        optimizer.register_step_pre_hook(lambda *_: None).remove()
-    except AttributeError:
+def refuse_copies(state: RunState, plugin: str) -> None:
+    model = state.model()
+    stepped = {id(one) for optimizer in state.optimizers for one in parameters_of(optimizer)}
+    if model is not None and stepped and stepped.isdisjoint(map(id, model.parameters())):
         raise ConfigError(
-            f"{type(optimizer).__name__} takes no hooks: name the optimizer inside it"
-        ) from None
-    return optimizer
-
-
-def _unwrap_model(model: Any) -> Any:
-    torch = sys.modules.get("torch")
-    if not (torch and isinstance(model, torch.nn.Module)):
-        raise ConfigError(
-            f"model must be a torch.nn.Module, not {type(model).__name__}: use a ModuleDict for several"
+            f"{plugin} cannot see the model's gradients, since the optimizers hold none of its parameters. "
+            f"If they step a copy, as with ZeRO or master weights, leave it out"
         )
-    if isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
-        return _unwrap_model(model.module)
-    # Private, but `torch.compile` has no other way back.
-    return _unwrap_model(model._orig_mod) if hasattr(model, "_orig_mod") else model

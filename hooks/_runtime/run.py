@@ -70,6 +70,11 @@ class Run(LogsArtifacts):
         return self._state.model()
 
     @property
+    def gradients_changed(self) -> bool:
+        """In `on_gradients`: whether the user's code has changed them since `backward`, perhaps to clip."""
+        return self._state.gradients_changed
+
+    @property
     def scaler(self) -> Any:
         """The GradScaler, if one is in use. Gradients that overflow are then no fault."""
         return self._state.scaler()
@@ -148,7 +153,8 @@ class Run(LogsArtifacts):
     def require(self, need: Need, *, plugin: str) -> None:
         """In `on_run_start`: raise a `ConfigError` that names the fix, unless the run has what is needed.
 
-        That is its `"model"`, all of its `"weights"` on this rank, or its optimizers' `"gradients"`.
+        That is its `"model"`, all of its `"weights"` on this rank, its optimizers' `"gradients"`, or
+        `"averaging"`: the weights, and optimizers that let other weights stand in for a while.
         """
         require(self._state, need, plugin)
 

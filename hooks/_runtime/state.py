@@ -78,6 +78,7 @@ class RunState:
 
     # What plugins have asked for, and what the ranks have agreed on
     skip: bool | None = None  # `None` outside `on_gradients`
+    gradients_changed: bool = False
     checkpoint_requested_at: int | None = None
     checkpoint_agreed_at: int | None = None
     stop_saves: bool = True  # false if the weights are not worth keeping
@@ -100,6 +101,7 @@ class RunState:
     scaler: Callable[[], Any] = nothing
     named_optimizers: tuple[Callable[[], Any], ...] = ()
     seen_optimizer: Callable[[], Any] = nothing
+    is_schedule_free: bool = False
 
     # Dropped at the run's end
     queue: EventQueue | None = None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,27 +13,33 @@ _LEAST_DEVIATION = 0.05
 
 
 def gradient_norm(optimizer: Any) -> float:
-    """The 2-norm of all of an optimizer's gradients, with one transfer from each device.
+    """The 2-norm of all of an optimizer's gradients, with one transfer for each device and type.
 
     With sharded gradients (DTensors) it is the norm of the whole, and every rank must ask for it.
     """
+    return math.hypot(*(norm for _, norm in gradient_norms(optimizer)))
+
+
+def gradient_norms(optimizer: Any) -> list[tuple[Any, float]]:
+    """Each of an optimizer's parameters that has a gradient, with the 2-norm of that gradient."""
     torch = sys.modules["torch"]
-    groups: dict[tuple[Any, ...], list[Any]] = {}
+    alike: dict[tuple[Any, ...], list[tuple[Any, Any]]] = defaultdict(list)
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             gradient = parameter.grad
             if gradient is not None:
                 gradient = gradient.coalesce().values() if gradient.is_sparse else gradient
                 spread = None if type(gradient) is torch.Tensor else _spread(gradient)
-                groups.setdefault((gradient.device, gradient.dtype, spread), []).append(gradient)
-    totals: dict[Any, list[Any]] = {}
+                alike[gradient.device, gradient.dtype, spread].append((parameter, gradient))
+    found: list[tuple[Any, float]] = []
     with torch.no_grad():
-        for (device, dtype, spread), gradients in groups.items():
+        for (_, dtype, spread), pairs in alike.items():
+            parameters, gradients = zip(*pairs, strict=True)
             # In half precision the sum would overflow, or lose its digits.
             wide = torch.float32 if dtype in (torch.float16, torch.bfloat16) else None
-            total = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients, 2, dtype=wide)))
-            totals.setdefault(device, []).append(total.full_tensor() if spread else total)
-        return math.hypot(*(norm for norms in totals.values() for norm in torch.stack(norms).tolist()))
+            norms = torch.stack(torch._foreach_norm(gradients, 2, dtype=wide))
+            found += zip(parameters, (norms.full_tensor() if spread else norms).tolist(), strict=True)
+    return found
 
 
 def _spread(gradient: Any) -> tuple[Any, ...] | None:

@@ -23,7 +23,7 @@ from ._report import Finding, describe, run_scenarios
 
 _PARAMS = {"lr": 0.1, "model": {"name": "tiny", "widths": [4, 2]}, "warm_start": None}
 _THREAD_GRACE_SECONDS = 2.0
-_ACTING = ("on_gradients", "on_update", "on_batch", "on_eval_start", "on_eval_end")
+_ACTING = ("on_gradients", "on_update", "on_batch_start", "on_batch", "on_eval_start", "on_eval_end")
 
 
 def check_plugin(factory: Callable[[], object]) -> None:

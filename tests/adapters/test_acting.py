@@ -135,16 +135,14 @@ def test_a_killed_run_resumes_to_the_same_bits(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_trainers_best_model_comes_with_its_average(tmp_path):
+def test_the_trainers_best_model_is_its_average(tmp_path):
     best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
-    ema, net, copy = EMA(DECAY), Net(), Net()
+    ema, net, copy = EMA(DECAY, warmup=False), Net(), Net()
     trainer = TRAIN["transformers"](Job(tmp_path), Hooks([ema]), net, save_strategy="epoch", **best)
     ema.copy_to(copy)
     expected = by_hand(Job(tmp_path, epochs=1), "transformers")
     assert trainer.state.best_model_checkpoint.endswith("-10")
-    torch.testing.assert_close(
-        [net.state_dict(), copy.state_dict()], [expected["weights"], expected["average"]]
-    )
+    torch.testing.assert_close([net.state_dict(), copy.state_dict()], [expected["average"]] * 2)
 
 
 @pytest.mark.slow

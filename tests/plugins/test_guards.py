@@ -9,10 +9,11 @@ import signal
 import threading
 
 import pytest
+import torch
 
 from tests.support.frameworks import DRIVERS, Job
 from tests.support.outline import outline
-from trainhooks import ConfigError, Hooks, hookimpl
+from trainhooks import ConfigError, Hooks, StateError, hookimpl
 from trainhooks.plugins.early_stop import EarlyStop
 from trainhooks.plugins.monitor import Monitor
 from trainhooks.plugins.nan_guard import NanGuard
@@ -178,7 +179,7 @@ def test_nan_guard_leaves_out_what_it_is_told_to_ignore():
     with hooks.loop() as loop:
         for loss in loop.iterations([2.0, 1.0]):
             loop.log_metrics({"loss": loss, "grad_norm": math.inf})
-    assert hooks.stats()["nan-guard"].calls == 2
+    assert (loop.run.iteration, loop.run.stop_reason) == (2, None)
 
 
 @pytest.mark.parametrize("framework", DRIVERS)
@@ -244,3 +245,23 @@ def test_an_epochs_log_line_has_no_value_of_an_earlier_epoch(caplog):
     caplog.set_level(logging.INFO, "trainhooks.plugins.log")
     validate(Hooks(["monitor", "log"]), 1.0, 2.0)
     assert ["system/" in message for message in caplog.messages] == [False, False, False, True]
+
+
+def test_nan_guard_lets_a_class_without_a_score_be():
+    with Hooks(["nan-guard"]).loop() as loop:
+        loop.log_metrics({"dice": [0.5, math.nan]}, "val")
+    assert loop.run.stop_reason is None
+
+
+@pytest.mark.parametrize(("action", "error"), [("fail", FloatingPointError), ("stop", StateError)])
+def test_nan_guard_gives_no_state_for_weights_that_no_loss_has_shown_to_be_bad(action, error):
+    model = torch.nn.Linear(1, 1)
+    model.bias.data.fill_(-math.inf)  # by design, as in a mask
+    hooks = Hooks([NanGuard(action=action)])
+    with pytest.raises(error, match="'weight' is not finite"), hooks.loop(model=model) as loop:
+        hooks.state_dict()
+        for _ in loop.iterations([0]):
+            model.weight.data.fill_(math.inf)
+            hooks.state_dict()
+    with pytest.raises(StateError, match="keep the last checkpoint"):
+        hooks.state_dict()

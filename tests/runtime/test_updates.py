@@ -94,26 +94,101 @@ def test_a_failed_batch_counts_if_it_was_stepped_and_unknown_steps_are_iteration
 
 
 @pytest.mark.parametrize("fused", [False, True])
-def test_a_scalers_step_announces_unscaled_gradients_by_itself_and_is_put_back(fused):
+@pytest.mark.parametrize("named", [False, True])
+def test_a_scalers_step_announces_unscaled_gradients_by_itself(fused, named):
     model, skip, scaler = torch.nn.Linear(2, 1, bias=False), Skip(0), torch.amp.GradScaler("cpu")
     optimizer, recorder = torch.optim.AdamW(model.parameters(), fused=fused), Recorder(live=True)
-    with Hooks([skip, recorder]).loop(model=model, optimizers=[optimizer], scaler=scaler) as loop:
+    with Hooks([skip, recorder]).loop(
+        model=model, optimizers=[optimizer], scaler=scaler if named else None
+    ) as loop:
         for size in loop.iterations([3.0, 1e38, 3.0]):
             optimizer.zero_grad()
             scaler.scale(model(torch.tensor([size, 4.0])).sum()).backward()
             scaler.step(optimizer)
             scaler.update()
     assert (skip.norms, updates(recorder)) == ([5, float("inf"), 5], ["g1@1", "u1@1", "g2@2", "g3@3", "u3@3"])
-    assert "step" not in vars(scaler)
+    assert loop.run.scaler is scaler
 
 
-def test_a_fused_optimizer_under_a_scaler_that_was_not_named_is_refused():
-    model, scaler = torch.nn.Linear(2, 1), torch.amp.GradScaler("cpu")
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    with pytest.raises(ConfigError, match="scaler="), Hooks([Skip(0)]).loop(optimizers=[optimizer]) as loop:
-        for _ in loop.iterations([0]):
-            scaler.scale(model(torch.ones(2)).sum()).backward()
-            scaler.step(optimizer)
+def norms_seen(change, scaler=None, accumulate=1):
+    """Three updates, whose gradient is (3, 4) until `change(parameters, loop)`. Returns what is logged."""
+    model = torch.nn.Linear(2, 1, bias=False)
+    optimizer = torch.optim.SGD(model.parameters())
+    recorder = Recorder()
+    scaler = scaler or torch.amp.GradScaler("cpu", enabled=False)
+    with Hooks(["grad-norm", recorder]).loop(model=model, optimizers=[optimizer]) as loop:
+        for number in loop.iterations(range(1, 3 * accumulate + 1)):
+            scaler.scale(model(torch.tensor([3.0, 4.0])).sum()).backward()
+            scaler.unscale_(optimizer)
+            change(list(model.parameters()), loop)
+            if number % accumulate == 0:
+                scaler.step(optimizer)
+                scaler.update()
+                optimizer.zero_grad()
+    assert loop.run.step == 3
+    return [
+        [norm for _, norm in recorder.series(name, "system")] for name in ("grad_norm", "changed_grad_norm")
+    ]
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize("clip", ["clip_grad_norm_", "clip_grad_value_"])
+def test_gradients_are_announced_before_torch_clips_them(clip, scaled):
+    imported_before_the_run = getattr(torch.nn.utils, clip)
+    scaler = torch.amp.GradScaler("cpu", enabled=scaled)
+    assert norms_seen(lambda weights, _: imported_before_the_run(weights, 1), scaler) == [[5, 5, 5], []]
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_gradients_that_were_clipped_by_hand_are_not_logged_as_the_norm(scaled, caplog):
+    def clip(weights, loop):
+        weights[0].grad.data.mul_(0.2)
+
+    def announce_and_clip(weights, loop):
+        loop.gradients_ready()
+        clip(weights, loop)
+
+    scaler = torch.amp.GradScaler("cpu", enabled=scaled)
+    assert norms_seen(announce_and_clip, scaler) == [[5, 5, 5], []]
+    assert not caplog.messages
+    assert norms_seen(clip, scaler) == [[], pytest.approx([1, 1, 1])]
+    assert caplog.text.count("call gradients_ready()") == 1
+
+
+def test_a_clip_after_each_accumulated_batch_makes_no_step_and_no_false_norm():
+    found = norms_seen(lambda weights, _: torch.nn.utils.clip_grad_norm_(weights, 1), accumulate=2)
+    assert found == [[5, 5, 5], pytest.approx([6, 6, 6])]
+
+
+def test_torch_is_as_it_was_after_a_run():
+    def functions():
+        clipping = vars(torch.nn.utils.clip_grad).copy()
+        return [torch.autograd.backward, vars(torch.amp.GradScaler).copy(), clipping]
+
+    before = functions()
+    norms_seen(lambda *_: None)
+    assert functions() == before
+
+
+def test_an_optimizer_that_steps_a_copy_is_refused_but_its_weights_can_be_averaged():
+    from tests.support.optimizers import StepsACopy
+
+    model = torch.nn.Linear(2, 1)
+    parts = {"model": model, "optimizers": [StepsACopy(model)]}
+    for plugin in ("grad-norm", Skip(1)):
+        with pytest.raises(ConfigError, match="step a copy"):
+            Hooks([plugin]).loop(**parts).start()
+    with Hooks(["ema"]).loop(**parts) as loop:
+        assert loop.run.optimizers == (parts["optimizers"][0].optimizer,)
+
+
+def test_updates_that_no_step_makes_are_refused():
+    model = torch.nn.Linear(2, 1)
+    parts = {"model": model, "optimizers": [torch.optim.SGD(model.parameters())]}
+    with pytest.raises(ConfigError, match="no step"), Hooks(["ema"]).loop(**parts) as loop:
+        for _ in loop.iterations(range(5)):
+            backward(model)
+            model.bias.data += 1
 
 
 @pytest.mark.slow

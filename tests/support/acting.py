@@ -99,11 +99,14 @@ def by_hand(job, framework):
                 norms.append((iteration + 1, norm))
             return job.spike_in in group
 
+        if number == group[0]:
+            statistics = [buffer.clone() for buffer in net.buffers()]
         job.train_on(model, optimizer, scaler, batch, number, before_clip, divisor)
         if job.ends_group(number):
             step += 1
             if job.spike_in in group or job.overflow_in in group:
                 skipped.append(step)
+                torch._foreach_copy_(list(net.buffers()), statistics)
                 continue
             for name, value in net.state_dict().items():
                 is_count = not value.is_floating_point()
@@ -119,7 +122,7 @@ def by_hand(job, framework):
 
 def with_plugins(job, framework, *more):
     """The same, from the plugins."""
-    recorder, ema, net = Recorder(all_ranks=True, live=True), EMA(DECAY), Net()
+    recorder, ema, net = Recorder(all_ranks=True, live=True), EMA(DECAY, warmup=False), Net()
     hooks = Hooks([GradNorm(), SpikeGuard(sigmas=20, window=4), ema, "nan-guard", recorder, *more])
     TRAIN[framework](job, hooks, net)
     recorder.check()
@@ -127,15 +130,17 @@ def with_plugins(job, framework, *more):
         name: [e.details["step"] for e in recorder.events if e.name == name]
         for name in ("gradients", "update")
     }
+    trained = hooks.state_dict()["plugins"]["ema"]["trained"]
     averaged = Net()
     ema.copy_to(Holder(averaged) if "lightning" in framework else averaged)
     found = {
         "norms": recorder.series("grad_norm", "system"),
         "skipped": sorted(set(steps["gradients"]) - set(steps["update"])),
         "steps": recorder.runs[0].step,
-        "weights": net.state_dict(),
-        "average": averaged.state_dict(),
+        "weights": net.state_dict() | {name.removeprefix("net."): one for name, one in trained.items()},
+        "average": net.state_dict(),
     }
+    torch.testing.assert_close(averaged.state_dict(), net.state_dict(), rtol=0, atol=0)
     return found, recorder, net
 
 

@@ -438,7 +438,9 @@ class _HoldsModel:
     def configure_optimizers(self):
         return self.job.optimizer(self.net)
 
-    def configure_gradient_clipping(self, *args, **kwargs):  # its own refuses a fused optimizer
+    def configure_gradient_clipping(self, optimizer, *args, **kwargs):  # its own refuses a fused optimizer
+        if self.job.scaled and optimizer.defaults.get("fused"):
+            self.trainer.precision_plugin.scaler.unscale_(optimizer)
         self.job.clip_gradients(self.net)
 
 
