@@ -199,6 +199,16 @@ def on_data_wait(run: Run, seconds: float) -> None:
     """After training has fetched one or more batches, with the time that this took."""
 
 
+@_live_event
+def on_agreement_start(run: Run) -> None:
+    """With several ranks, just before they agree between batches. What is shared now goes along."""
+
+
+@_live_event
+def on_agreement_end(run: Run) -> None:
+    """After that agreement, when `run.share` has every rank's news."""
+
+
 @_hookspec(firstresult=True)
 def read_dataset(source: Any, options: Mapping[str, Any]) -> Any:
     """Return a stream for `source`, or `None` if it is not this plugin's kind. The first stream wins.

@@ -35,6 +35,10 @@ def agree(state: RunState, failures: Failures, *, gather: bool = False) -> None:
     With `gather`, each rank also hands over its part of a checkpoint.
     """
     state.agreement_due = False
+    # An agreement on skipping an update is in mid-step, where plugins must not hold the ranks up.
+    queue = state.queue if state.shared and state.skip is None and state.queue and state.queue.idle else None
+    if queue:
+        queue.deliver("on_agreement_start")
     if state.shared:
         own = _News(
             failure=None if failures.fatal is None else redact(describe(failures.fatal)),
@@ -49,12 +53,15 @@ def agree(state: RunState, failures: Failures, *, gather: bool = False) -> None:
         state.unsent_news = {}
         if own.save:  # only then, since a signal may set it at any moment
             state.checkpoint_requested_at = None
-        everyone = exchange(None if own == _News() else own)
+        heard = exchange(None if own == _News() else tuple(own))  # a plain tuple pickles shorter
+        everyone = {rank: _News._make(news) for rank, news in heard.items()}
         for rank, news in everyone.items():
             _hear(state, failures, rank, news)
         if gather and state.bookmark:
             state.bookmark.keep_parts([news.part for news in everyone.values() if news.part])
     failures.raise_fatal()
+    if queue:
+        queue.deliver("on_agreement_end")
 
 
 def _hear(state: RunState, failures: Failures, rank: int, news: _News) -> None:

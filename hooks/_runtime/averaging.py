@@ -5,7 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Mapping
 
-from .._values.logging import get_logger
+from .._values.logging import WarnOnce, get_logger
 from .._values.metrics import ReadOnly
 from .ranks import add_up
 
@@ -16,7 +16,7 @@ log = get_logger("trainhooks")
 
 class Averager:
     def __init__(self) -> None:
-        self._warned = False
+        self._warn_once = WarnOnce(log)
 
     def __call__(self, metrics: Mapping[str, float]) -> Mapping[str, float]:
         names = sorted(metrics)
@@ -27,9 +27,7 @@ class Averager:
         if int(marks) ** 2 == int(ranks) * int(squares) and len(names) <= MAX_METRICS:
             means = dict(zip(names, sums, strict=False))
             return ReadOnly({name: means[name] / ranks for name in metrics})
-        if not self._warned:
-            self._warned = True
-            log.warning(
-                f"metrics are not averaged unless all ranks log the same names, {MAX_METRICS} at most"
-            )
+        self._warn_once(
+            f"metrics are not averaged unless all ranks log the same names, {MAX_METRICS} at most"
+        )
         return metrics

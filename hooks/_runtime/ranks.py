@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 from .._values.logging import get_logger
 
 T = TypeVar("T")
+_SLOT_BYTES = 255
 
 log = get_logger("trainhooks")
 _channels: weakref.WeakKeyDictionary[Any, tuple[Any, str]] = weakref.WeakKeyDictionary()
@@ -51,21 +52,33 @@ def warn_of_unjoined_tasks() -> None:
 
 
 def exchange(news: T | None) -> dict[int, T]:
-    """Every rank's news, by rank. When there is none, as nearly always, it costs one tiny all-reduce."""
-    if (distributed := _process_group()) is None:  # the user has already torn the group down
+    """Every rank's news, by rank. While all news is short, as nearly always, it costs one tiny collective."""
+    distributed = _process_group()
+    if distributed is None:  # the user has already torn the group down
         return {} if news is None else {0: news}
-    if not add_up([news is not None])[0]:
-        return {}
-    everyone: list[T | None] = [None] * distributed.get_world_size()
-    distributed.all_gather_object(everyone, news, group=_channel(distributed)[0])
-    return {rank: item for rank, item in enumerate(everyone) if item is not None}
+    import pickle
+
+    torch = sys.modules["torch"]
+    group, device = _channel(distributed)
+    # A rank's slot holds the length of its news, and as much of the news as fits.
+    packed = b"" if news is None else pickle.dumps(news)
+    own = bytearray([min(len(packed), _SLOT_BYTES), *packed[:_SLOT_BYTES]]).ljust(1 + _SLOT_BYTES)
+    slots = torch.empty(distributed.get_world_size(), len(own), dtype=torch.uint8, device=device)
+    distributed.all_gather(list(slots), torch.frombuffer(own, dtype=torch.uint8).to(device), group=group)
+    lengths = slots[:, 0].tolist()
+    everyone: list[T | None] = [None] * len(lengths)
+    if _SLOT_BYTES in lengths:
+        distributed.all_gather_object(everyone, news, group=group)
+        return {rank: item for rank, item in enumerate(everyone) if item is not None}
+    return {rank: pickle.loads(bytes(slots[rank, 1:].tolist())) for rank, size in enumerate(lengths) if size}
 
 
 def add_up(numbers: Sequence[float]) -> list[float]:
     """The sum of each number over the ranks, by one all-reduce."""
     if (distributed := _process_group()) is None:
         return list(numbers)
-    torch, (group, device) = sys.modules["torch"], _channel(distributed)
+    torch = sys.modules["torch"]
+    group, device = _channel(distributed)
     sums = torch.tensor(numbers, dtype=torch.float64, device=device)
     distributed.all_reduce(sums, group=group)
     return list(sums.tolist())

@@ -39,7 +39,7 @@ class MetricConverter:
     training step returns, where a vector holds a label or a prediction for each row.
     """
 
-    def __init__(self, *, vectors: bool = False) -> None:
+    def __init__(self, *, vectors: bool) -> None:
         self._vectors = vectors
         self._warned: set[str] = set()
 

@@ -14,7 +14,6 @@ import pytest
 
 from tests.support.optional_torch import needs_torch, torch
 from trainhooks import ConfigError, Hooks, get_logger, hookimpl, redact
-from trainhooks._values.metrics import MetricConverter
 from trainhooks.testing import Recorder
 
 
@@ -79,8 +78,7 @@ def test_anything_else_is_skipped_with_one_warning_that_names_it(value, caplog):
     "make", [list, tuple, np.array, lambda values: np.array([values]), *([torch.tensor] if torch else [])]
 )
 def test_a_short_vector_becomes_a_metric_for_each_place(make):
-    converted = MetricConverter(vectors=True)({"dice": make([0.5, 0.25]), "x": 1})
-    assert converted == {"dice/0": 0.5, "dice/1": 0.25, "x": 1.0}
+    assert delivered({"dice": make([0.5, 0.25]), "x": 1}) == [{"dice/0": 0.5, "dice/1": 0.25, "x": 1.0}]
 
 
 def test_nested_metrics_are_joined_and_the_callers_are_unchanged(caplog):
