@@ -14,7 +14,7 @@ STEP_MICROSECONDS = 10_000
 def microseconds(plugins):
     """The CPU time of one iteration of a model so small that the plugins' share can be seen."""
     model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(4)))
-    optimizer = torch.optim.SGD(model.parameters())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)  # so that nothing fires
     batch = {"input_ids": torch.ones(8, 1024), "attention_mask": torch.ones(8, 1024, dtype=torch.long)}
     with Hooks(plugins, strict=True).loop(model=model, optimizers=[optimizer]) as loop:
         began = time.process_time()
