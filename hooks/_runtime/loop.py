@@ -186,8 +186,8 @@ class Loop(LogsArtifacts):
         elif state.agreement_due:
             agreement.agree(state, self._failures, gather=state.epoch_finished)
         if state.stop_reason is not None and agreement.is_stop_due(state):
-            if state.phase is IN_EPOCH:
-                self._bookmark.freeze()
+            if state.phase is IN_EPOCH and not sync:
+                self.hold_place()
             return True
         return self._failures.raised is not None
 
@@ -197,6 +197,25 @@ class Loop(LogsArtifacts):
     def resume_point(self) -> Standing | None:
         """Before `start`: where the loaded checkpoint stands, for the framework's counters to be set to."""
         return lifecycle.resume_point(self._hooks._state)
+
+    @property
+    def restores_generators(self) -> bool:
+        """After `start`: whether the random generators are put back, so that the framework must not."""
+        return self._bookmark.restores_generators
+
+    @property
+    def may_save(self) -> bool:
+        """False once a plugin has found the weights spoiled, or has failed."""
+        return self._state.stop_saves and self._failures.raised is None
+
+    def check_save(self) -> bool:
+        """Have this rank's guards look at the weights before a save, and return `may_save`."""
+        self._before_save()
+        return self.may_save
+
+    def hold_place(self) -> None:
+        """The framework stops in mid-epoch. A later checkpoint gets the generators as they are now."""
+        self._bookmark.freeze()
 
     def hears(self, hook: str) -> bool:
         """Whether any plugin on this rank has a hook, such as `"on_batch"`. If not, spare the work."""

@@ -8,7 +8,7 @@ import os
 from collections import deque
 from collections.abc import Iterator, Mapping
 from threading import get_ident
-from typing import Any
+from typing import Any, Protocol
 
 from .._loading.registry import HOOK_ARGUMENTS
 from .._values.logging import WarnOnce, get_logger
@@ -18,7 +18,6 @@ from .._values.secrets import redact
 from ..specs import Status
 from .checkpoints import AwaitedCheckpoint
 from .dispatch import Dispatcher
-from .state import RunState
 
 # How many times plugins may answer one another after one event, and how much one round may hold.
 MAX_ECHO_ROUNDS = 8
@@ -34,6 +33,13 @@ def check_stage(stage: object) -> None:
         raise TypeError(f"stage must be a name like 'val', not {stage!r}")
 
 
+class _State(Protocol):
+    """What the queue needs of the run's state, which holds it."""
+
+    iteration: int
+    shared: bool
+
+
 class Gate(enum.Enum):
     NEW = enum.auto()
     STARTING = enum.auto()  # notes wait until every plugin on every rank has started
@@ -47,7 +53,7 @@ class EventQueue:
     def __init__(
         self,
         dispatcher: Dispatcher,
-        state: RunState,
+        state: _State,
         convert: MetricConverter,
         convert_batch: MetricConverter,
     ) -> None:

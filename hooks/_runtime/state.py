@@ -71,6 +71,7 @@ class RunState:
     epoch_start: int = 0
     counted_update: int = 0  # the last one that `step` includes
     seen_update: int = 0  # the last one in which an optimizer's step returned
+    expects_updates: bool = False  # whether this job has been seen to make any
     epoch_finished: bool = True
     phase: Phase = OUTSIDE
     last_epoch_entered: int = 0  # by this run
@@ -125,7 +126,7 @@ class RunState:
     @property
     def last_update(self) -> int:
         """The iteration of the last update. Where none can be seen, each batch is taken for one."""
-        if self.step is None and self.seen_optimizer() is None:
+        if self.step is None and not self.expects_updates:
             return self.finished + (self.phase is IN_BATCH)
         return max(self.counted_update, self.seen_update)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sized
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..._values.errors import StateError
@@ -39,8 +39,9 @@ class Bookmark:
         self.state = state
         self.is_exact = is_exact
         self.is_own_place = True  # false where another rank's has to serve, for the rows alone
-        self.restores_generators = True
-        self.claimed: int | None = None
+        self.restores_generators = False
+        self.claimed: int | None = None  # where a stream has said that it stands
+        self.batches_to_drop = 0  # from there
         self._note = note
         self._plugin_states = plugin_states
         self._warn_once = WarnOnce(log)
@@ -53,6 +54,7 @@ class Bookmark:
         self._frozen: tuple[int, Any, Any] | None = None  # an iteration, and the note and the place there
         self._rates_at_stop: list[Any] | None = None
         self._gathered: tuple[int, list[RankPart]] = (-1, [])
+        self._other_loaders: Sized = ()
         self._undo = contextlib.ExitStack()
 
     def say_inexact(self, reason: str) -> None:
@@ -66,8 +68,17 @@ class Bookmark:
         self._watch_updates()
         for opened in self._passes.values():  # a framework may open its data before its run starts
             opened.begins_after = state.finished
-        if resumed_from is None:
-            return
+        if resumed_from is not None:
+            self._take_place(resumed_from)
+        if self.is_exact and "torch" in sys.modules:
+            from .other_loaders import OtherLoaders
+
+            self._other_loaders = OtherLoaders(self._saved.get("other_loaders", 0))
+            self._undo.enter_context(self._other_loaders.watched())
+
+    def _take_place(self, resumed_from: Standing) -> None:
+        state = self.state
+        self._passes = {}  # the adapter opens them again
         parts = {part.rank: part.place for part in resumed_from.ranks}
         place = parts.get(state.rank) or next(filter(None, parts.values()), None)
         if not self.is_exact or place is None:
@@ -78,6 +89,7 @@ class Bookmark:
         self.is_own_place = state.rank in parts
         is_same_job = resumed_from.job is None or resumed_from.job.job_id == state.job_id
         self.restores_generators = is_same_job and state.rank in parts
+        state.expects_updates = place["sees_updates"]
         self._saved_passes = {saved["slot"]: saved for saved in place["passes"]}
         if self.restores_generators:
             self._saved = dict(place)
@@ -113,8 +125,13 @@ class Bookmark:
         self._frozen = None
 
     @property
+    def is_placing(self) -> bool:
+        """Whether this run has yet to finish a batch."""
+        return self.state.finished == self.state.run_start
+
+    @property
     def is_putting_back(self) -> bool:
-        return bool(self._saved) and self.state.finished == self.state.run_start
+        return bool(self._saved) and self.is_placing
 
     def put_generators_back(self) -> None:
         """Called by each pass once it has found its place."""
@@ -144,24 +161,21 @@ class Bookmark:
         return opened
 
     def claim(self, iteration: int) -> None:
-        state = self.state
-        is_first_read = state.finished == state.run_start
-        if iteration < state.finished and not (is_first_read and self._passes):
+        behind = self.state.finished - iteration
+        if behind and not (self.is_placing and self._passes):
             raise StateError(
                 "this stream resumes by reading again, so hand it to loop.iterations or an adapter"
             )
-        if is_first_read and self.claimed not in (None, iteration):
+        if not self.is_placing or self.claimed == iteration:
+            return
+        if self.claimed is not None:
             raise StateError(
                 "two streams that feed one step disagree on their place: resume from an epoch's end"
             )
-        if is_first_read:
-            self.claimed = iteration
-        for opened in self._passes.values() if is_first_read and iteration == state.finished else ():
+        self.claimed = iteration
+        self.batches_to_drop = behind
+        for opened in () if behind else self._passes.values():
             opened.give_back_generators()
-
-    def batches_to_drop(self) -> int:
-        is_first_read = self.claimed is not None and self.state.finished == self.state.run_start
-        return self.state.finished - (self.claimed or 0) if is_first_read else 0
 
     # Keeping it
 
@@ -262,6 +276,8 @@ class Bookmark:
             else capture({}),
             "at_epoch_start": None if state.epoch_finished else self._at_epoch_start,
             "passes": [*passes, *self._saved_passes.values()],
+            "other_loaders": len(self._other_loaders),
+            "sees_updates": state.expects_updates,
             "doubts": doubts,
         }
 
@@ -283,3 +299,4 @@ def _note_update(state: RunState, optimizer: Any, args: object, kwargs: object) 
     if is_training and (optimizer in state.optimizers or not state.named_optimizers):
         state.seen_update = state.in_hand
         state.seen_optimizer = weakly(optimizer)
+        state.expects_updates = True

@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import io
 import json
+import pickle
 import sys
 import zlib
 from collections.abc import Mapping
@@ -38,7 +39,11 @@ def encode_foreign(state: object) -> str:
 
 
 def decode_foreign(text: str) -> Any:
-    return sys.modules["torch"].load(io.BytesIO(base64.b64decode(text)), weights_only=True)
+    """`None` if it holds objects that are not safe to load."""
+    try:
+        return sys.modules["torch"].load(io.BytesIO(base64.b64decode(text)), weights_only=True)
+    except pickle.UnpicklingError:
+        return None
 
 
 def digest(batch: Any, depth: int = 0) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import inspect
 import random
 import sys
@@ -52,9 +53,9 @@ def find_generators(**roots: object) -> dict[str, Any]:
 
 
 def _members(thing: Any) -> Iterator[tuple[object, object]]:
-    if isinstance(thing, list | tuple | dict):
-        if len(thing) <= _LONGEST_CONTAINER:
-            yield from enumerate(thing.values() if isinstance(thing, dict) else thing)
+    if container := next((kind for kind in (list, tuple, dict) if isinstance(thing, kind)), None):
+        if container.__len__(thing) <= _LONGEST_CONTAINER:  # a subclass's own methods may make a whole pass
+            yield from enumerate(dict.values(thing) if container is dict else container.__iter__(thing))
     elif inspect.isfunction(thing):
         cells = zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True)
         yield from ((name, cell.cell_contents) for name, cell in cells if cell != type(cell)())
@@ -63,7 +64,21 @@ def _members(thing: Any) -> Iterator[tuple[object, object]]:
         yield from ((name, one) for name, one in named if isinstance(one, kinds) or _is_beside(one, thing))
     elif not hasattr(type(thing), "dtype"):  # a tensor or an array
         yield from list(getattr(thing, "__dict__", {}).items())
-        yield from ((name, getattr(type(thing), name, None)) for name in _METHODS)
+        kind: Any = type(thing)
+        yield from _methods_of(kind).items()
+
+
+@functools.lru_cache(maxsize=256)
+def _methods_of(kind: type) -> dict[str, Any]:
+    """Those that give rows, and those that they call."""
+    methods: dict[str, Any] = {}
+    names = list(_METHODS)
+    for name in names:
+        method = inspect.getattr_static(kind, name, None)
+        if inspect.isfunction(method) and name not in methods:
+            methods[name] = method
+            names.extend(method.__code__.co_names)
+    return methods
 
 
 def _is_beside(thing: object, function: Any) -> bool:

@@ -11,7 +11,6 @@ import time
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from ..._values.errors import StateError
 from ..._values.logging import get_logger
 from .encoding import decode_foreign, digest, encode_foreign
 from .generators import Snapshot, capture, find_generators, restore
@@ -32,13 +31,14 @@ def pass_over(data: Any, bookmark: Any, spans_epochs: bool) -> Pass[Any]:
     torch = sys.modules.get("torch")
     is_loader = torch is not None and isinstance(inner, torch.utils.data.DataLoader)
     finds_its_place = any(hasattr(one, "resumes_itself") for one in (inner, getattr(inner, "dataset", None)))
+    holder = getattr(inner, "base_dataloader", inner)  # a wrapper may have the methods without a state
     kind: type[Pass[Any]]
     if getattr(type(data), "__iter__", None) in _SEQUENCE_ITERATORS:
         kind = SequencePass
     elif finds_its_place or hasattr(inner, "__next__") or not bookmark.is_exact:
         kind = Pass
     # The state of a `datasets` iterable leaves out its shuffle buffer.
-    elif hasattr(inner, "load_state_dict") and not type(inner).__module__.startswith("datasets."):
+    elif hasattr(holder, "load_state_dict") and not type(inner).__module__.startswith("datasets."):
         kind = StatefulPass
     elif torch and is_loader and not isinstance(inner.dataset, torch.utils.data.IterableDataset):
         kind = LoaderPass
@@ -91,43 +91,51 @@ class StatefulPass(Pass[T]):
         self._states: dict[int, Any] = {}
 
     def _open(self, earlier: Saved | None) -> None:
-        if earlier and earlier["state"]:
-            self._loader.load_state_dict(decode_foreign(earlier["state"]))
-            if not earlier["has_ended"]:  # else its next iterator would go on with that pass
-                self._borrow_generators(capture({}))
-                iter(self._data)
-                self.give_back_generators()
+        if earlier and self._bookmark.is_placing and self._load(earlier):
+            # The state is of the pass before, which the loader must be taken through to its end.
+            self._borrow_generators(capture({}))
+            batches = iter(self._data)
+            if earlier["has_ended"]:
+                next(batches, None)
+            self.give_back_generators()
         self._batches = iter(self._data)
+
+    def _load(self, saved: Saved) -> bool:
+        state = saved["state"] and self._bookmark.is_own_place and decode_foreign(saved["state"])
+        if state:
+            self._loader.load_state_dict(state)
+        else:
+            self._bookmark.say_inexact("this rank's state of the loader is missing, or is not plain data")
+        return bool(state)
 
     def _go_on(self, saved: Saved) -> None:
         if not self._is_the_same(saved):
             return
-        if not (saved["state"] and self._bookmark.is_own_place):
-            raise StateError(
-                "the checkpoint lacks this rank's state of the loader: resume from an epoch's end, or load "
-                "that state yourself and pass Hooks(exact_resume=False)"
-            )
-        self._loader.load_state_dict(decode_foreign(saved["state"]))
-        if not saved["has_ended"]:
-            self._batches = iter(self._data)
+        if not self._load(saved):
+            self._leave_alone(saved)
+            return
+        self._batches = iter(self._data)
         self._bookmark.put_generators_back()
 
     def _fetch(self) -> T:
         if self.is_left_alone:
             return super()._fetch()
         state = self._bookmark.state
-        if state.at_update or self.begins_after + self._handed > state.finished or not self._states:
+        is_ahead = self.begins_after + self._handed > state.finished
+        if state.at_update or is_ahead or not self._states or self._handed == self.length:
             self._states[self._handed] = copy.deepcopy(self._loader.state_dict())
             for old in [count for count in self._states if self.begins_after + count < state.last_update]:
                 del self._states[old]
         return next(self._batches)
 
     def _details(self, done: int, is_read: bool, doubts: list[str]) -> Saved:
-        is_current = done == self._handed or self.is_over
-        state = self._loader.state_dict() if is_current else self._states.get(done)
+        state = self._states.get(done)
+        has_ended = self.has_ended and state is not None
+        if state is None and (done == self._handed or self.is_over):
+            state = self._loader.state_dict()
         if getattr(self._loader, "num_workers", 0):
             doubts.append("a loader with a state of its own does not save its workers' generators")
-        return {"state": state and encode_foreign(state), "has_ended": self.has_ended and is_current}
+        return {"state": state and encode_foreign(state), "has_ended": has_ended}
 
 
 class ReadAgainPass(Pass[T]):

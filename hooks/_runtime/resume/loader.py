@@ -34,6 +34,10 @@ def _wrapping(data: Any) -> tuple[Any, Any]:
     return next(known, (None, None))
 
 
+def is_followed(loader: Any) -> bool:
+    return isinstance(loader._index_sampler, _Indices)
+
+
 class _Indices:
     """Stands for the sampler in a loader's iterator. It outlives a pass where the workers persist."""
 
@@ -62,7 +66,7 @@ class LoaderPass(Pass[T]):
         loader = layers[-1]
         self._loader = loader
         self._order = samplers.Order(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
-        self._own = find_generators(
+        self._own = self._order.seeds | find_generators(
             rows=self._order.chain[-1],
             batches=self._order.sampler,
             seed=loader.generator,
@@ -190,17 +194,24 @@ class LoaderPass(Pass[T]):
     # After a resume
 
     def _carry_over(self, earlier: Saved) -> None:
-        """What the user has set for the new epoch stands: a higher count, or another seed."""
-        counters = [*self._pass_counters, *self._order.counters]
-        for (owner, name), count in zip(counters, earlier["counters"], strict=False):
-            setattr(owner, name, max(getattr(owner, name), count))
+        self._raise_counters([*self._pass_counters, *self._order.counters], earlier["counters"])
         self._passes_before = [getattr(*counter) for counter in self._pass_counters]
-        if self._bookmark.restores_generators:
-            seeds = self._seeds()
-            kept = [name for name in earlier["own"] if earlier["seeds"].get(name) == seeds.get(name)]
-            restore({name: earlier["own"][name] for name in kept}, self._own)
+        self._restore_own(earlier)
         if self._loader.persistent_workers:
             self._take_workers(earlier)
+
+    @staticmethod
+    def _raise_counters(counters: list[tuple[Any, str]], counts: list[int]) -> None:
+        """A higher count stands, since the user has set it for a new epoch."""
+        for (owner, name), count in zip(counters, counts, strict=False):
+            setattr(owner, name, max(getattr(owner, name), count))
+
+    def _restore_own(self, saved: Saved) -> None:
+        """Another seed stands, since the user has set it for a new epoch."""
+        seeds = self._seeds()
+        kept = [name for name in saved["own"] if saved["seeds"].get(name) == seeds.get(name)]
+        if self._bookmark.is_own_place:
+            restore({name: saved["own"][name] for name in kept}, self._own)
 
     def _take_workers(self, saved: Saved) -> None:
         bookmark = self._bookmark
@@ -226,18 +237,23 @@ class LoaderPass(Pass[T]):
                 "with in_order=False nothing tells which rows are done: resume from an epoch's end"
             )
         self._take_workers(saved)
+        epochs = [getattr(*counter) for counter in self._order.counters]
         self._borrow_generators(capture(self._own))
         try:
             rest = self._deal_anew(saved) if is_dealt_anew else self._skip(saved, is_moved_on)
         finally:
             self.give_back_generators()
         bookmark.put_generators_back()
-        if bookmark.is_own_place:
-            restore(saved["own"], self._own)
+        self._restore_own(saved)
+        if saved["is_read"]:
+            self._raise_counters(self._order.counters, epochs)
         self._passes_before = saved["passes_before"]
         for (owner, name), count in zip(self._pass_counters, self._passes_before, strict=False):
             setattr(owner, name, count + (self.batches_left == 0))  # an empty pass is never opened
-        self._rest = None if self.batches_left == 0 else rest
+        if self.batches_left == 0:
+            self._batches = rest  # running out may make the sampler draw
+        else:
+            self._rest = rest
 
     def _deal_anew(self, saved: Saved) -> Iterator[Any]:
         batches = self._order.deal_anew(saved["order"], self._loader.dataset, self._own)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any, Generic, TypeVar
 
-from ..._values.errors import StateError
+from ..._values.errors import StateError, describe
+from ..._values.secrets import redact
 from .encoding import digest
 from .generators import Snapshot, capture, restore
 
@@ -68,6 +68,9 @@ class Pass(Generic[T]):
         self._handed += 1
         return batch
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return iter, ((),)  # a framework's iterators may go with a copy of its trainer
+
     @property
     def handed(self) -> int:
         return self._handed
@@ -102,7 +105,11 @@ class Pass(Generic[T]):
         if self.is_left_alone:
             return {**facts, "kind": None}
         is_read = done == self.whole_length or (self.has_ended and done == self.handed)
-        return {**facts, "is_read": is_read, **self._details(done, is_over or is_read, doubts)}
+        try:
+            return {**facts, "is_read": is_read, **self._details(done, is_over or is_read, doubts)}
+        except Exception as error:  # the model's checkpoint is worth more than the place in the data
+            doubts.append(f"the place in the training data could not be saved: {redact(describe(error))}")
+            return {**facts, "kind": None}
 
     def release(self) -> None:
         """Drop the iterator as its reader has, so that workers end and a stream sees it closed."""
@@ -194,7 +201,15 @@ class Pass(Generic[T]):
 
     def _drop_claimed(self, batch: T) -> T:
         """A stream inside the data may have started at an earlier place, and said so."""
-        count = self._bookmark.batches_to_drop()
-        if count and 1 + sum(1 for _ in islice(self._batches, count - 1)) < count:
-            raise StateError("the data ends before the checkpoint's place: resume with the same data")
-        return next(self._batches) if count else batch
+        bookmark = self._bookmark
+        try:
+            while bookmark.batches_to_drop:
+                bookmark.batches_to_drop -= 1
+                batch = next(self._batches)
+        except StopIteration:
+            if bookmark.batches_to_drop and not self.spans_epochs:
+                raise StateError(
+                    "the data ends before the checkpoint's place: resume with the same data"
+                ) from None
+            raise
+        return batch

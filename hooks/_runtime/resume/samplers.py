@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..._values.errors import StateError
 from ..._values.logging import get_logger
@@ -28,6 +28,18 @@ _UNKNOWN_ORDER = (
 log = get_logger("trainhooks")
 
 
+class _Seed(NamedTuple):
+    """Some samplers keep torch's seed, which is another in a new process. It is saved like a generator."""
+
+    sampler: Any
+
+    def getstate(self) -> Any:
+        return self.sampler.initial_seed, (), None
+
+    def setstate(self, state: Any) -> None:
+        self.sampler.initial_seed = state[0]
+
+
 class Order:
     """`own` is always the generators that the loader holds, by name."""
 
@@ -37,6 +49,8 @@ class Order:
         while (inner := _inside(self.chain[-1])) is not None and len(self.chain) < 8:
             self.chain.append(inner)
         self.counters = [(one, "epoch") for one in self.chain if type(_fields(one).get("epoch")) is int]
+        seeded = [one for one in self.chain if "initial_seed" in _fields(one)]
+        self.seeds = {"initial_seed": _Seed(seeded[-1])} if seeded else {}
         self.drawn = 0
         self._is_drawn_out = False
         self._origin: Saved = {}  # all that settles it, and a digest of its first batch
@@ -50,7 +64,8 @@ class Order:
             "epochs": [getattr(*counter) for counter in self.counters],
             "deal": dealing.deal_of(self.sampler),
         }
-        return iter(self.sampler)
+        draws: Iterator[Any] = iter(self.sampler)
+        return draws
 
     def follow(self, draws: Iterator[Any], own: Mapping[str, Any]) -> Iterator[Any]:
         if "first" not in self._origin:
@@ -99,7 +114,7 @@ class Order:
 
     def skip(
         self, saved: Saved, start: int, own: Mapping[str, Any], *, is_moved_on: bool, is_own: bool
-    ) -> Any:
+    ) -> Iterator[Any]:
         """The indices after batch `start`, or after the finished ones where the user has skipped those."""
         data = sys.modules["torch"].utils.data
         sampler = self.sampler

@@ -25,7 +25,7 @@ class WorkerLog:
         self._counts = [0] * loader.num_workers
         # Pickled, since nearly all are never looked at.
         self._states: list[dict[int, bytes | None]] = [
-            {0: pickle.dumps(one) if one else None} for one in starting or [None] * loader.num_workers
+            {0: pickle.dumps(one) if one else None} for one in starting or [{}] * loader.num_workers
         ]
         self.agent = _Agent(self._key, loader.collate_fn, loader.worker_init_fn, starting)
         _logs[self._key] = self
