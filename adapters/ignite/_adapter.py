@@ -1,31 +1,42 @@
-"""`IgniteAdapter`, and the methods that it adds to an engine."""
+"""`IgniteAdapter`."""
 
 from __future__ import annotations
 
-import contextlib
+import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from ignite.engine import Engine
 
-from trainhooks import ConfigError, Hooks
+from trainhooks import ConfigError
 
-from .._checks import check_hooks, check_same_hooks, require_parts
-from .._subclass import mix_in, mix_out
-from ._evaluation import evaluation
+from .._adapter import Adapter, Link
+from ._evaluation import evaluate
 from ._internals import PRIVATE_PARTS
-from ._link import Given, Link
 from ._monai import is_monai
-from ._training import Training, trainings
+from ._training import Training
 
 
-class IgniteAdapter:
+def _report(link: Link, engine: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    report = evaluate if "stage" in link.settings else Training.report
+    return report(link, engine, run, *args, **kwargs)
+
+
+class _Stages(weakref.WeakKeyDictionary[Any, str]):
+    """A trainer's evaluators, each with its stage. A copy of the trainer has none."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Stages, ()
+
+
+class IgniteAdapter(Adapter):
     """Delivers the events of Ignite and MONAI engines to `hooks`."""
 
-    def __init__(self, hooks: Hooks) -> None:
-        self.hooks = check_hooks(hooks)
+    takes = ("ignite.Engine",)
+    private_parts = PRIVATE_PARTS
+    entry_points: ClassVar = {"run": _report}
 
-    def attach(
+    def attach(  # type: ignore[override]
         self,
         engine: Engine,
         evaluators: Mapping[str, Engine] | None = None,
@@ -51,56 +62,28 @@ class IgniteAdapter:
         evaluators = {} if evaluators is None else evaluators
         if not isinstance(evaluators, Mapping) or not all(isinstance(stage, str) for stage in evaluators):
             raise ConfigError('evaluators must map stage names to engines, as in {"val": evaluator}')
-        engines = [engine, *evaluators.values()]
-        for candidate in engines:
-            if not isinstance(candidate, Engine):
-                raise ConfigError(f"IgniteAdapter takes Ignite engines, not {type(candidate).__name__}")
-        require_parts(engine, PRIVATE_PARTS, "ignite")
-        if len(set(map(id, engines))) < len(engines):
+        for evaluator in evaluators.values():
+            self.check(evaluator)
+        if len({id(one) for one in (engine, *evaluators.values())}) <= len(evaluators):
             raise ConfigError("one engine is given twice: each stage needs an evaluator of its own")
         if not (checkpoint is None or callable(checkpoint) or is_monai(checkpoint, "CheckpointSaver")):
             raise ConfigError(
                 f"checkpoint must be a Checkpoint or a function, not {type(checkpoint).__name__}"
             )
-        link = getattr(engine, "_trainhooks", None) or Link(self.hooks)
-        check_same_hooks(link.hooks, self.hooks)
-        given = vars(Given(output_transform, model, optimizers, scaler, checkpoint))
-        vars(link.given).update({name: value for name, value in given.items() if value is not None})
-        members = [("val" if is_monai(engine, "Evaluator") else None, engine), *evaluators.items()]
-        for stage, member in members:
-            member._trainhooks, member._trainhooks_stage = link, stage
-            link.stages[member] = stage
-            mix_in(member, _Reported)
-
-    def gradients_ready(self, optimizer: Any = None) -> None:
-        """Call this in your step, after `unscale_` and before you clip, to have `on_gradients` fire there."""
-        for training in trainings:
-            if training.link.hooks is self.hooks:
-                training.loop.gradients_ready(optimizer)
+        parts = {"model": model, "optimizers": optimizers, "scaler": scaler}
+        stage = "val" if is_monai(engine, "Evaluator") else None
+        super().attach(engine, output_transform=output_transform, checkpoint=checkpoint, stage=stage, **parts)
+        settings = engine._trainhooks.settings
+        stages = settings.setdefault("stages", _Stages())
+        for stage, evaluator in evaluators.items():
+            stages[evaluator] = stage
+            # An evaluator may serve several trainers. On its own, it reports to the last one's hooks.
+            if link := self.link_of(evaluator):
+                link.hooks = self.hooks
+            super().attach(evaluator, stage=stage, **{name: settings.get(name) for name in parts})
 
     def detach(self, engine: Engine) -> None:
         """Undo `attach`, for the evaluators too. A run in progress is still reported to its end."""
-        link = getattr(engine, "_trainhooks", None)
-        if link is not None and link.hooks is self.hooks:
-            for member in {engine, *link.stages}:
-                if getattr(member, "_trainhooks", None) is link:
-                    mix_out(member, _Reported)
-                    del member._trainhooks, member._trainhooks_stage
-
-
-class _Reported:
-    """Mixed into an attached engine. An EXCEPTION_RAISED handler would change where exceptions go."""
-
-    _trainhooks: Link
-    _trainhooks_stage: str | None
-
-    def run(self, *args: Any, **kwargs: Any) -> Any:
-        link, stage = self._trainhooks, self._trainhooks_stage
-        with Training(link, self).report() if stage is None else evaluation(link, self, stage):
-            return super().run(*args, **kwargs)  # type: ignore[misc]
-
-    def _handle_exception(self, error: BaseException) -> None:
-        """Private to Ignite, and the only sign of an exception that the user's own handler swallows."""
-        training = next((training for training in trainings if training.engine is self), None)
-        with training.handling(error) if training else contextlib.nullcontext():
-            super()._handle_exception(error)  # type: ignore[misc]
+        link = self.link_of(engine)
+        for member in (engine, *(link.settings.get("stages", ()) if link else ())):
+            super().detach(member)

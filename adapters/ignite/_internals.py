@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import inspect
 import os
 import sys
@@ -11,9 +11,19 @@ from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
-from ignite.handlers import Checkpoint
+from ignite.handlers import Checkpoint, ModelCheckpoint
 
-PRIVATE_PARTS = ("_process_function", "_event_handlers", "_handle_exception", "_dataloader_iter")
+from .._patches import Patches
+
+PRIVATE_PARTS = (
+    "_process_function",
+    "_event_handlers",
+    "_handle_exception",
+    "_dataloader_iter",
+    "_setup_dataloader_iter",
+    "_init_iter",
+    "_is_done",
+)
 
 
 class _RecordingMetrics(dict[str, Any]):
@@ -47,6 +57,7 @@ class FreshMetrics:
 
     def __init__(self, engine: Any) -> None:
         self._engine = engine
+        self._is_closed = False
         self._watch()
 
     def _watch(self) -> None:
@@ -56,7 +67,9 @@ class FreshMetrics:
 
     def take(self) -> dict[str, Any]:
         recording = self._recording
-        if self._engine.state.metrics is not recording:  # the user assigned a new dict
+        if (
+            self._engine.state.metrics is not recording and not self._is_closed
+        ):  # the user assigned a new dict
             self._watch()
             return dict(self._original)
         if not recording.written:
@@ -66,6 +79,7 @@ class FreshMetrics:
 
     def close(self) -> None:
         state = self._engine.state
+        self._is_closed = True
         if state.metrics is self._recording:
             for removed in self._names_at_start - self._recording.keys():
                 self._original.pop(removed, None)
@@ -82,31 +96,66 @@ def _without_doubles(metrics: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-@contextlib.contextmanager
-def watch_steps(engine: Any, watcher: Any) -> Iterator[None]:
-    """Set `watcher.stepped` whenever a step has returned, which is before any handler can hear of it."""
-    step: Callable[[Any, Any], Any] = engine._process_function
-
-    def watched_step(engine: Any, batch: Any) -> Any:
-        output = step(engine, batch)
-        watcher.stepped = True
-        return output
-
-    engine._process_function = watched_step
-    try:
-        yield
-    finally:
-        engine._process_function = step
-
-
-def step_of(engine: Any) -> Any:
-    return engine._process_function
+def _owner_of(entry: tuple[Any, ...]) -> Any:
+    """An event's handler or, for a method, its object."""
+    handler = inspect.unwrap(entry[0])
+    return getattr(handler, "__self__", handler)
 
 
 def handlers_of(engine: Any) -> list[Any]:
-    """The handlers of all events; for a method, its object."""
-    handlers = [inspect.unwrap(entry[0]) for entries in engine._event_handlers.values() for entry in entries]
-    return [getattr(handler, "__self__", handler) for handler in handlers]
+    return [_owner_of(entry) for entries in engine._event_handlers.values() for entry in entries]
+
+
+def _checkpoints_in(handler: Any) -> list[Any]:
+    if type(handler).__name__ == "CheckpointSaver":  # MONAI's
+        return [one for one in vars(handler).values() if isinstance(one, Checkpoint)]
+    if isinstance(handler, ModelCheckpoint):  # it is told what to save only when it is called
+        return []
+    return [handler] if isinstance(handler, Checkpoint) else []
+
+
+def checkpoints_of(engine: Any, settings: Mapping[str, Any] = {}) -> list[Any]:
+    """Each `Checkpoint` among an engine's handlers, or in the settings of `attach`."""
+    handlers = [*handlers_of(engine), settings.get("checkpoint")]
+    return list({id(one): one for handler in handlers for one in _checkpoints_in(handler)}.values())
+
+
+def move_to_end(engine: Any, event: Any, is_moved: Callable[[Any], bool], patches: Patches) -> None:
+    """Have some checkpoints saved after the event's other handlers, which a resume could not repeat."""
+    handlers = engine._event_handlers[event]
+    order = {id(entry): place for place, entry in enumerate(handlers)}
+    handlers.sort(key=lambda entry: any(map(is_moved, _checkpoints_in(_owner_of(entry)))))
+    patches.callback(
+        lambda: engine._event_handlers[event].sort(key=lambda entry: order.get(id(entry), len(order)))
+    )
+
+
+class _Mark(functools.partial[None]):
+    pass
+
+
+def mark_handlers(engine: Any, event: Any, mark: Callable[[int], None], patches: Patches) -> None:
+    """Call `mark` before each of an event's handlers, with its number from 1."""
+    handlers = engine._event_handlers
+    numbered = enumerate(handlers[event], 1)
+    marked: list[Any] = [((_Mark(mark, number), (), {}), entry) for number, entry in numbered]
+    handlers[event] = [entry for pair in marked for entry in pair]
+    patches.callback(
+        lambda: handlers.update({event: [one for one in handlers[event] if type(one[0]) is not _Mark]})
+    )
+
+
+def handlers_after(engine: Any, event: Any, count: int) -> Iterator[Callable[[], None]]:
+    """For each of an event's marked handlers after the first `count`, a function that fires it alone."""
+
+    def fire(entries: list[Any]) -> None:
+        with Patches() as patches:
+            patches.callback(engine._event_handlers.update, {event: engine._event_handlers[event]})
+            engine._event_handlers[event] = entries
+            engine.fire_event(event)
+
+    marked = engine._event_handlers[event]
+    return (functools.partial(fire, marked[start : start + 2]) for start in range(2 * count, len(marked), 2))
 
 
 def move_to_front(engine: Any, event: Any) -> None:
@@ -119,14 +168,13 @@ def move_before_checkpoints(engine: Any, event: Any) -> None:
     """Move an event's last handler ahead of the checkpoint savers that directly precede it."""
     handlers = engine._event_handlers[event]
     place = len(handlers) - 1
-    while place and _saves_checkpoints(inspect.unwrap(handlers[place - 1][0])):
+    while place and _saves_checkpoints(_owner_of(handlers[place - 1])):
         place -= 1
     handlers.insert(place, handlers.pop())
 
 
 def _saves_checkpoints(handler: Any) -> bool:
-    owner = getattr(handler, "__self__", handler)
-    return isinstance(owner, Checkpoint) or type(owner).__name__ == "CheckpointSaver"  # MONAI's
+    return isinstance(handler, Checkpoint) or bool(_checkpoints_in(handler))
 
 
 def epoch_survives_error(engine: Any) -> bool:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ignite.handlers import Checkpoint, DiskSaver
@@ -30,19 +29,6 @@ def parts_of(engine: Any) -> tuple[Any, list[Any], Any]:
     found = {**vars(engine.state), **vars(engine)}
     optimizers = [found[name] for name in ("g_optimizer", "d_optimizer") if name in found]
     return found.get("network", found.get("g_network")), optimizers, None
-
-
-def backward_event(engine: Any, step: Callable[..., Any]) -> Any:
-    """The event at which users clip, if the step is MONAI's own and leaves the gradients unscaled."""
-    if getattr(step, "__qualname__", "") != "SupervisedTrainer._iteration" or engine.amp:
-        return None
-    return sys.modules["monai.engines.utils"].IterationEvents.BACKWARD_COMPLETED
-
-
-def is_about_to_step(engine: Any) -> bool:
-    length, accumulation = engine.state.epoch_length, getattr(engine, "accumulation_steps", 1)
-    batch = (engine.state.iteration - 1) % length + 1 if length else engine.state.iteration
-    return bool(batch == length or not batch % accumulation)
 
 
 def as_saver(checkpoint: Any) -> Any:

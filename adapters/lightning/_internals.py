@@ -2,123 +2,80 @@
 
 from __future__ import annotations
 
-import functools
 import os
+import signal
 import sys
 import weakref
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any
 
-from .._checks import require_parts
+from .._patches import Patches
 
-
-class Listener(Protocol):
-    """Each method gets Lightning's own method first, and must call it."""
-
-    def run_stage(self, original: Callable[[], Any]) -> Any:
-        """The whole loop. A `ddp_spawn` worker calls no `on_exception`."""
-
-    def start_epoch(self, original: Callable[[], None]) -> None:
-        """A resumed epoch has no `on_train_epoch_start`."""
-
-    def training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Callbacks see the loss only after it was divided for accumulation."""
-
-    def end_batch(self, original: Callable[[], None]) -> None:
-        """After the module's `on_train_batch_end`, which runs later than any callback's."""
-
-    def end_epoch(self, original: Callable[..., None], *args: Any) -> None:
-        """After the module's `on_train_epoch_end`: before the checkpoint, and before the values are reset."""
-
-    def save_checkpoint(
-        self, original: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        """`on_save_checkpoint` comes before the file exists, and without its path."""
-
-
-_PRIVATE_PARTS = (
+PRIVATE_PARTS = (
     "_run_stage",
     "_logger_connector.update_train_step_metrics",
-    "_logger_connector.update_train_epoch_metrics",
+    "_logger_connector._callback_metrics",
     "fit_loop._data_fetcher",
+    "fit_loop._load_combined_loader_states",
+    "fit_loop._restart_stage",
     "fit_loop._should_accumulate",
     "fit_loop.on_advance_start",
+    "fit_loop.epoch_loop._batches_that_stepped",
     "fit_loop.epoch_loop._results",
+    "fit_loop.epoch_loop._skip_next_val",
     "fit_loop.epoch_loop.batch_progress",
 )
 
 
-def check_private_parts(trainer: Any) -> None:
-    require_parts(trainer, _PRIVATE_PARTS, "lightning", "pytorch_lightning")
+def prefetched(trainer: Any) -> int:
+    """Data without a length is fetched one batch ahead, unless the step takes the iterator."""
+    return len(getattr(trainer.fit_loop._data_fetcher, "batches", ()))
 
 
-def intercept(trainer: Any, listener: Listener) -> Callable[[], None]:
-    """Route a few of one trainer's methods through `listener`. Returns the function that undoes it."""
-    routes: list[tuple[Any, str, Callable[..., Any]]] = [
-        (trainer, "_run_stage", listener.run_stage),
-        (trainer.fit_loop, "on_advance_start", listener.start_epoch),
-        (trainer.strategy, "training_step", listener.training_step),
-        (trainer._logger_connector, "update_train_step_metrics", listener.end_batch),
-        (trainer._logger_connector, "update_train_epoch_metrics", listener.end_epoch),
-        (trainer, "save_checkpoint", listener.save_checkpoint),
-        *((saver, "on_train_epoch_end", listener.end_epoch) for saver in trainer.checkpoint_callbacks),
-    ]
-    return _route(routes)
+def validates_only_to_stop(trainer: Any) -> bool:
+    """After a batch: whether Lightning's own stop brings a validation that an unbroken run would not have."""
+    if not trainer.should_stop:
+        return False
+    with Patches() as patches:
+        patches.set(trainer, "should_stop", False)
+        return not trainer.fit_loop.epoch_loop._should_check_val_fx(trainer.fit_loop._data_fetcher)
 
 
-def before_each_fetch(trainer: Any, notify: Callable[[], None]) -> Callable[[], None]:
-    def advance(original: Callable[..., None], *args: Any) -> None:
-        notify()
-        original(*args)
-
-    return _route([(trainer.fit_loop.epoch_loop, "advance", advance)])
-
-
-def before_each_clip(trainer: Any, notify: Callable[[Any], None]) -> Callable[[], None]:
-    """Under manual optimization, `self.clip_gradients` comes before `on_before_optimizer_step`."""
-
-    def clip(original: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        notify(optimizer)
-        original(optimizer, *args, **kwargs)
-
-    return _route([(trainer.precision_plugin, "clip_gradients", clip)])
+def step_plateau_schedulers_now(trainer: Any) -> None:
+    """Lightning steps them after the epoch's checkpoint, so a resume from that would lose the step."""
+    fit_loop = trainer.fit_loop
+    if fit_loop.epoch_loop._num_ready_batches_reached() and not fit_loop.restarting:
+        fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+        fit_loop._restarting = True  # until the epoch is left, which makes Lightning leave its own step out
 
 
-def _route(routes: list[tuple[Any, str, Callable[..., Any]]]) -> Callable[[], None]:
-    earlier = [(owner, name, vars(owner).get(name)) for owner, name, _ in routes]
-    for owner, name, route in routes:
-        setattr(owner, name, functools.partial(route, getattr(owner, name)))
-    return functools.partial(_restore, earlier)
+def keeps_latest(saver: Any) -> bool:
+    """Whether a checkpoint callback saves the newest weights, whatever they score."""
+    if not hasattr(saver, "_save_last_checkpoint") or saver.save_weights_only:
+        return False
+    return saver.save_last is True or (saver.monitor is None and saver.save_top_k != 0)
 
 
-def _restore(earlier: list[tuple[Any, str, Any]]) -> None:
-    for owner, name, value in earlier:
-        if value is None:
-            vars(owner).pop(name, None)
-        else:
-            setattr(owner, name, value)
+def save_latest(saver: Any, trainer: Any) -> None:
+    """What a `ModelCheckpoint` would save at an epoch's end, less what needs a fresh score."""
+    if hasattr(saver, "_save_last_checkpoint") and not saver._should_skip_saving_checkpoint(trainer):
+        candidates = saver._monitor_candidates(trainer)
+        if saver.monitor is None:
+            saver._save_topk_checkpoint(trainer, candidates)
+        saver._save_last_checkpoint(trainer, candidates)
 
 
-def batch_progress(trainer: Any) -> Any:
-    """Its `processed` counts batches over all epochs. `global_step` counts the steps of every optimizer."""
-    return trainer.fit_loop.epoch_loop.batch_progress.total
-
-
-def closes_a_finished_epoch(trainer: Any) -> bool:
-    """Under `max_steps`, a resume from an epoch's end goes through that epoch's end once more."""
-    epochs = trainer.fit_loop.epoch_progress.total
-    was_closing = epochs.ready == epochs.started == epochs.processed == epochs.completed + 1
-    return bool(trainer.fit_loop.restarting and was_closing and trainer.is_last_batch)
-
-
-def is_accumulating(trainer: Any) -> bool:
-    return bool(trainer.fit_loop._should_accumulate())
+def requeue_signal(trainer: Any) -> signal.Signals | None:
+    """The signal at which Lightning saves and has Slurm requeue the job, if it does."""
+    number = getattr(trainer._accelerator_connector.cluster_environment, "requeue_signal", None)
+    is_lightnings = number is not None and type(signal.getsignal(number)).__name__ == "_HandlersCompose"
+    return signal.Signals(number) if number and is_lightnings else None
 
 
 def loggers_are_due(trainer: Any) -> bool:
     """Whether Lightning gives its loggers the values of the batch in progress."""
-    if trainer.lightning_module.automatic_optimization and is_accumulating(trainer):
+    if trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate():
         return False
     return bool(trainer._logger_connector.should_update_logs or trainer.fast_dev_run)
 
@@ -151,18 +108,6 @@ def background_save(trainer: Any) -> Callable[[], bool] | None:
     return executor and executor.submit(lambda: None).done
 
 
-def lift_minimums(trainer: Any) -> Callable[[], None]:
-    """`min_epochs` and `min_steps` would put a stop off. Returns the function that puts them back."""
-    fit_loop = trainer.fit_loop
-    earlier = fit_loop.min_epochs, fit_loop.epoch_loop.min_steps
-    fit_loop.min_epochs, fit_loop.epoch_loop.min_steps = 0, None
-
-    def restore() -> None:
-        fit_loop.min_epochs, fit_loop.epoch_loop.min_steps = earlier
-
-    return restore
-
-
 def hyperparameters(trainer: Any) -> dict[str, Any]:
     """Those of the data module and the module, unless saved with `logger=False`."""
     owners = [trainer.datamodule, trainer.lightning_module]
@@ -185,7 +130,8 @@ class LoggedValues:
     """
 
     def __init__(self, trainer: Any, *, for_loggers: bool) -> None:
-        self._trainer, self._for_loggers = trainer, for_loggers
+        self._trainer = trainer
+        self._for_loggers = for_loggers
         self._taken: dict[tuple[str, bool], weakref.ref[Any]] = {}
 
     def reduce_epoch(self) -> None:

@@ -13,25 +13,33 @@ from typing import Any
 from trainhooks import ConfigError, Hooks, require_extra
 
 from . import _internals as internals
-from ._adapter import PACKAGES, attach
-from ._callback import Listening, listener_of
-from ._run import Mailbox, Settings
+from ._adapter import PACKAGES, LightningAdapter, Listening, listener_of
+from ._run import Mailbox, run_of
 
 # Each package checks for its own base classes, so these derive from those of all that are installed.
-_INSTALLED: Any = [importlib.import_module(name) for name in PACKAGES if find_spec(name.partition(".")[0])]
+_INSTALLED: Any = [importlib.import_module(name) for top, name in PACKAGES.items() if find_spec(top)]
 if not _INSTALLED:
     require_extra("lightning", "lightning")
 
 
-def _settings(
-    plugins: Any, options: Any, name: str | None, save_at_stop: str | None, checkpoint: str | None
-) -> Settings:
-    if not isinstance(plugins, Hooks):
-        hooks = Hooks(plugins, options=options, name=name)
-        return Settings(hooks, save_at_stop, checkpoint, recipe=(list(plugins), options or {}))
-    if options:
-        raise ConfigError("options go with a list of plugins. For a Hooks, write Hooks(plugins, options=...)")
-    return Settings(plugins, save_at_stop, checkpoint)
+class _Attachment:
+    """An attach that waits for its trainer."""
+
+    def __init__(self, plugins: Any, options: Any, name: str | None, **settings: Any) -> None:
+        is_list = not isinstance(plugins, Hooks)
+        if options and not is_list:
+            raise ConfigError(
+                "options go with a list of plugins. For a Hooks, write Hooks(plugins, options=...)"
+            )
+        self.hooks: Hooks = Hooks(plugins, options=options, name=name) if is_list else plugins
+        self.settings = {**settings, "recipe": (list(plugins), options or {}) if is_list else None}
+
+    def attach(self, trainer: Any) -> None:
+        """A logger and a callback that were given the same list share one `Hooks`."""
+        link = LightningAdapter.link_of(trainer)
+        if link and self.settings["recipe"] and link.settings.get("recipe") == self.settings["recipe"]:
+            self.hooks = link.hooks
+        LightningAdapter(self.hooks).attach(trainer, **self.settings)
 
 
 class HooksCallback(Listening, *(package.Callback for package in _INSTALLED)):  # type: ignore[misc]
@@ -52,7 +60,15 @@ class HooksCallback(Listening, *(package.Callback for package in _INSTALLED)):  
         save_at_stop: str | None = None,
         checkpoint: str | None = None,
     ) -> None:
-        super().__init__(_settings(plugins, options, None, save_at_stop, checkpoint))
+        self._attachment = _Attachment(
+            plugins, options, None, save_at_stop=save_at_stop, checkpoint=checkpoint
+        )
+        super().__init__(self._attachment.hooks)
+
+    def setup(self, trainer: Any, module: Any, stage: Any) -> None:
+        self._attachment.attach(trainer)
+        self.hooks = self._attachment.hooks
+        super().setup(trainer, module, stage)
 
 
 class HooksLogger(*(package.loggers.Logger for package in _INSTALLED)):  # type: ignore[misc]
@@ -80,17 +96,21 @@ class HooksLogger(*(package.loggers.Logger for package in _INSTALLED)):  # type:
         checkpoint: str | None = None,
     ) -> None:
         super().__init__()
-        self._settings = _settings(plugins, options, name, save_at_stop, checkpoint)
-        self._mailbox = self._settings.mailbox = Mailbox(sets_pace=not isinstance(plugins, Hooks))
-        self._name, self._version = name or "lightning_logs", version
+        self._mailbox = Mailbox(sets_pace=not isinstance(plugins, Hooks))
+        self._attachment = _Attachment(
+            plugins, options, name, save_at_stop=save_at_stop, checkpoint=checkpoint, mailbox=self._mailbox
+        )
+        self._name = name or "lightning_logs"
+        self._version = version
         self._save_dir = save_dir and os.fspath(save_dir)
-        self._listener: Listening | None = None
-        self._trainer: Callable[[], Any] | None = None  # weak, from a run's setup to its end
+        self._has_found_trainer = False
+        self._trainer: Callable[[], Any] | None = None  # weak
+        self._is_after_a_run = False
         self._rank = 0
 
     @property
     def hooks(self) -> Hooks:
-        return self._settings.hooks
+        return self._attachment.hooks
 
     @property
     def name(self) -> str:
@@ -124,16 +144,12 @@ class HooksLogger(*(package.loggers.Logger for package in _INSTALLED)):  # type:
 
     def log_graph(self, model: Any, input_array: Any = None) -> None:
         """Lightning calls this before each run. A `HooksCallback` may be there to show the way."""
-        if self._trainer is None and listener_of(model.trainer):
+        if (self._is_after_a_run or not self._has_found_trainer) and listener_of(model.trainer):
             self._join(model.trainer)
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         params = vars(params) if isinstance(params, Namespace) else params
-        if (
-            isinstance(params, Mapping)
-            and not self._is_after_a_run
-            and not (self._listener and self._listener._loop)
-        ):
+        if isinstance(params, Mapping) and not (self._is_after_a_run or self._loop()):
             self._mailbox.params.update(params)
         else:
             self._log("log_params", params)
@@ -160,25 +176,30 @@ class HooksLogger(*(package.loggers.Logger for package in _INSTALLED)):  # type:
 
     def save(self) -> None:
         """Events are on disk already."""
-        if self._listener is None:
+        if not self._has_found_trainer:
             raise ConfigError(
                 "HooksLogger has not found its trainer, so nothing is logged. Pass it as "
                 "Trainer(logger=...), and if you have, add callbacks=[HooksCallback(logger.hooks)]"
             )
 
     def finalize(self, status: str) -> None:
-        self._trainer = None
+        self._is_after_a_run = self._has_found_trainer
         if status != "failed":  # an error of ours must not hide that one
             self.save()
         self._deliver_alone()
 
-    @property
-    def _is_after_a_run(self) -> bool:
-        return self._listener is not None and self._trainer is None
+    def _loop(self) -> Any:
+        """The run in progress."""
+        run = run_of(self._trainer and self._trainer())
+        return run.loop if run and run.is_listening else None
 
     def _join(self, trainer: Any) -> None:
-        self._listener, self._trainer = attach(trainer, self._settings), weakref.ref(trainer)
-        self._save_dir, self._rank = self._save_dir or trainer.default_root_dir, trainer.global_rank
+        self._attachment.attach(trainer)
+        self._trainer = weakref.ref(trainer)
+        self._has_found_trainer = True
+        self._is_after_a_run = False
+        self._save_dir = self._save_dir or trainer.default_root_dir
+        self._rank = trainer.global_rank
         self._version = self.version
 
     def _stage(self) -> str:
@@ -189,7 +210,7 @@ class HooksLogger(*(package.loggers.Logger for package in _INSTALLED)):  # type:
         if (trainer := self._trainer and self._trainer()) and trainer.sanity_checking:
             return
         self._mailbox.calls.append((method, arguments))
-        if loop := self._listener and self._listener._loop:
+        if loop := self._loop():
             self._mailbox.empty_into(loop)
         elif self._is_after_a_run:
             self._deliver_alone()

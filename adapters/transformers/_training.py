@@ -1,165 +1,239 @@
-"""Reports one `train()`."""
+"""Reports one `train()`. It wraps the methods for what no callback hears, such as an epoch's true end."""
 
 from __future__ import annotations
 
 import contextlib
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from time import perf_counter
 from typing import Any
 
 import torch
-from transformers import TrainerCallback
-from transformers.trainer_utils import get_last_checkpoint
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from .._parts import batches_in, name_found_parts
-from ._link import Link
+from trainhooks import Reading
+from trainhooks.specs import Status
 
-STATE_FILE = "trainhooks.pt"
-
-
-def load_state(checkpoint: Any) -> Any:
-    """The hooks' state in a checkpoint's folder, if it has one."""
-    exists = checkpoint and os.path.isfile(path := os.path.join(checkpoint, STATE_FILE))
-    return torch.load(path, weights_only=True) if exists else None
+from .._adapter import Link
+from .._patches import Patches
+from .._reporter import batches_in
+from ._evaluation import TrainerReporter, inputs_in
+from ._resume import STATE_FILE, Resumption, load_state
 
 
-class Training(TrainerCallback):  # type: ignore[misc]
-    """One `train()`. It is the last callback, so it sees what the others have decided."""
-
+class Training(TrainerReporter):
     def __init__(self, link: Link, trainer: Any) -> None:
-        self.link = link
-        self.trainer = trainer
-        self.loop = link.loop(trainer, "fit", self.catch_up)
-        self.started = self.restored = self.sized = self.in_batch = self.awaiting_log = False
-        self.epoch_is_over = self.save_requested = False
-        self.open_epoch: int | None = None
+        super().__init__(link, trainer, reading=Reading(ahead=lambda: self.untrained, keeps_iterator=True))
+        self.untrained = 0  # it fetches all the batches of an update before it trains on the first
+        self.is_logging = False  # from the start of training to its closing totals
+        self.is_in_batch = False
+        self.is_awaiting_log = False
+        self.is_epoch_finished: bool | None = None  # once its batches have ended
+        self.epoch_arguments: dict[str, Any] = {}  # while an epoch is open, also after running out of memory
         self.batch: tuple[Any, Any] | None = None
-        self.undo = contextlib.ExitStack()
-        self.unlogged_batches = self.steps_before_batch = 0
+        self.steps_before_batch = 0
+        self.unlogged_batches = 0
         self.unlogged_loss: Any = 0.0
         self.checkpoint = ""
 
-    def restore(self, checkpoint: Any) -> None:
-        output_dir = self.trainer.args.output_dir
-        if checkpoint is True:
-            checkpoint = get_last_checkpoint(output_dir) if os.path.isdir(output_dir) else None
-        if (state := load_state(checkpoint)) is not None:
-            self.link.hooks.load_state_dict(state)
-            self.restored = True
-
-    def obey(self) -> bool:
-        if stop := self.loop.should_stop():
-            self.trainer.control.should_training_stop = True
-        return stop
+    def run(
+        self, original: Callable[..., Any], /, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        self.resumption = Resumption(self, resume_from_checkpoint)
+        for name, wrapper in {
+            "_run_epoch": self.run_epoch,
+            "get_batch_samples": self.fetch,
+            "training_step": self.training_step,
+            "_maybe_log_save_evaluate": self.after_step,
+            "_save_checkpoint": self.save_checkpoint,
+            "save_model": self.save_model,
+            "_load_best_model": self.load_best_model,
+            "_finalize_training": self.finalize,
+        }.items():
+            self.patches.wrap(self.trainer, name, wrapper)
+        return original(resume_from_checkpoint, *args, **kwargs)
 
     def on_train_begin(
         self, args: Any, state: Any, control: Any, train_dataloader: Any, **kwargs: Any
     ) -> None:
-        trainer, accumulation, batches = self.trainer, args.gradient_accumulation_steps, 0
+        trainer = self.trainer
+        accumulation = args.gradient_accumulation_steps
+        length = 0
         with contextlib.suppress(TypeError):
-            batches = len(train_dataloader)
-        self.sized, self.in_batch, self.batch = bool(batches), False, None
-        self.loop.run.total_iterations = batches_in(state.max_steps, batches, accumulation)[0]
-        name_found_parts(self.loop, trainer.model, [trainer.optimizer], trainer.accelerator.scaler)
-        if not self.started:  # else `auto_find_batch_size` tries again
-            self.started = True
-            if self.loop.hears("on_gradients"):
-                self.announce_after_unscaling()
-            done, epochs = batches_in(state.global_step, batches, accumulation)
-            iteration = None if self.restored else done
+            length = len(train_dataloader)
+        self.is_in_batch = False
+        self.batch = None
+        self.loop.run.total_iterations = batches_in(state.max_steps, length, accumulation)[0]
+        self.name_parts(trainer.model, [trainer.optimizer], trainer.accelerator.scaler)
+        if not self.is_logging:  # else `auto_find_batch_size` tries again
+            self.is_logging = True
+            done, epochs = batches_in(state.global_step, length, accumulation)
+            iteration = None if self.resumption.is_loaded else done
             self.loop.start(iteration=iteration, epoch=epochs, step=state.global_step, params=args.to_dict())
         if args.auto_find_batch_size:
             self.loop.log_params({"found_batch_size": state.train_batch_size})
 
-    def announce_after_unscaling(self) -> None:
-        """No callback comes before the clipping, which begins with this call."""
-        accelerator = self.trainer.accelerator
-        unscale = accelerator.unscale_gradients
+    def run_epoch(self, original: Callable[..., None], **arguments: Any) -> None:
+        """`on_epoch_end` comes before the epoch's evaluation, and a stop is seen only after a batch."""
+        state = self.trainer.state
+        is_open = self.epoch_arguments.get("epoch") == arguments["epoch"]
+        self.epoch_arguments = arguments
+        self.is_epoch_finished = None
+        is_resumed_at_end = arguments["steps_trained_in_current_epoch"] >= arguments["steps_in_epoch"]
+        if state.global_step >= state.max_steps and not is_resumed_at_end:  # it would take one more step
+            self.stop()
+            return
+        if self.settle():
+            return
+        if not is_open:
+            self.loop.start_epoch(arguments["epoch"] + 1)
+        if not self.settle():
+            with Patches() as patches:
+                self.resumption.prepare_data(arguments, patches)
+                original(**arguments)
+        self.loop.end_epoch(finished=bool(self.is_epoch_finished))
+        self.settle()
+        self.epoch_arguments = {}
 
-        def unscale_and_announce(*args: Any, **kwargs: Any) -> None:
-            unscale(*args, **kwargs)
-            if accelerator.sync_gradients:
-                self.loop.gradients_ready()
+    def fetch(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        began = perf_counter()
+        fetched = original(*args, **kwargs)
+        self.untrained = len(fetched[0])
+        self.loop.report_wait(perf_counter() - began)
+        return fetched
 
-        accelerator.unscale_gradients = unscale_and_announce
-        self.undo.callback(delattr, accelerator, "unscale_gradients")
-
-    def start_epoch(self, index: int) -> bool:
-        """Whether the epoch should run: the Trainer looks at its stop flag only after a batch."""
-        self.epoch_is_over = False
-        if not self.obey() and index != self.open_epoch:  # it is still open after running out of memory
-            # On data of unknown length, the Trainer's count starts over on a resume.
-            self.loop.start_epoch(index + 1 if self.sized else None)
-            self.open_epoch = index
-        return not self.obey()
-
-    def end_epoch(self) -> None:
-        self.open_epoch = None
-        self.loop.end_epoch()
-
-    def stepped(self, inputs: Any, loss: Any) -> None:
+    def training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        inputs = inputs_in(args, kwargs)
+        self.untrained = max(self.untrained - 1, 0)
+        self.is_in_batch = True
+        self.steps_before_batch = self.trainer.state.global_step
+        self.loop.start_batch(inputs)
+        loss = original(*args, **kwargs)
         self.unlogged_batches += 1
         self.unlogged_loss = self.unlogged_loss + loss.detach()
         self.loop.report_loss(loss)
         if self.loop.hears("on_batch"):
             self.batch = inputs, loss
+        return loss
 
     def end_iteration(self) -> None:
-        self.awaiting_log = False
-        if self.in_batch:
-            self.in_batch = False
+        self.is_awaiting_log = False
+        if self.is_in_batch:
+            self.is_in_batch = False
             if batch := self.batch:
                 self.batch = None
                 self.loop.report_batch(*batch)
             self.loop.end_iteration()
 
     def catch_up(self) -> None:
-        if self.in_batch and self.trainer.state.global_step > self.steps_before_batch:
+        if self.is_in_batch and self.trainer.state.global_step > self.steps_before_batch:
             self.loop.report_step()
             self.end_iteration()
 
     def on_substep_end(self, *args: Any, **kwargs: Any) -> None:
         self.end_iteration()
-        if not self.link.save_at_stop:  # a checkpoint holds no gradients, so wait for the optimizer's step
-            self.obey()
+        self.settle()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self.in_batch:
+        if self.is_in_batch:
             self.loop.report_step()
-        self.save_requested |= self.loop.should_save()
-        control.should_save |= self.save_requested
-        self.awaiting_log = control.should_log and self.in_batch
-        if not self.awaiting_log:
+        self.is_awaiting_log = control.should_log and self.is_in_batch
+        if not self.is_awaiting_log:
             self.end_iteration()
-            self.obey()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Mapping[str, Any], **kwargs: Any) -> None:
-        if self.link.evaluation or "total_flos" in logs or not self.started:
-            return  # `evaluate` reports the one, and `train()` returns the closing totals
+        if self.metrics is not None or not self.is_logging:
+            super().on_log(args, state, control, logs)
+            return
         metrics = {name: value for name, value in logs.items() if name != "epoch"}
         if self.loop.run.scaler and not math.isfinite(metrics.get("grad_norm", 0)):
             del metrics["grad_norm"]  # an overflow, which the scaler deals with
-        of_one_batch = self.in_batch
-        if "loss" in logs and (self.awaiting_log or not self.in_batch):
+        is_of_one_batch = self.is_in_batch
+        if "loss" in logs and (self.is_awaiting_log or not self.is_in_batch):
             # By default the Trainer logs an earlier mean, or 0, in place of a loss that is not finite.
-            if not math.isfinite(true_sum := float(self.unlogged_loss)):
-                metrics["loss"] = true_sum
-            of_one_batch &= self.unlogged_batches == 1
-            self.unlogged_batches, self.unlogged_loss = 0, 0.0
-        if of_one_batch:
+            if not math.isfinite(float(self.unlogged_loss)):
+                metrics["loss"] = float(self.unlogged_loss)
+            is_of_one_batch &= self.unlogged_batches == 1
+            self.unlogged_batches = 0
+            self.unlogged_loss = 0.0
+        if is_of_one_batch:
             self.loop.log_metrics(metrics, "train", "batch")
-        if self.awaiting_log:
+        if self.is_awaiting_log:
             self.end_iteration()
-        if not of_one_batch:
+        if not is_of_one_batch:
             self.loop.log_metrics(metrics, "train", "summary")
-        if "loss" in logs and not self.in_batch:  # the Trainer's own call, which all ranks make
-            self.obey()
 
-    def on_epoch_end(self, *args: Any, **kwargs: Any) -> None:
-        self.epoch_is_over = True
+    def after_step(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """It logs, evaluates and saves. On an epoch's last batch, we wait for it to do so for the epoch."""
+        original(*args, **kwargs)
+        self.end_iteration()
+        if self.is_epoch_finished is None and not (self.is_at_last_batch() and self.loop.may_save):
+            self.settle()
 
-    def on_save(self, *args: Any, **kwargs: Any) -> None:
-        self.save_requested = False
-        self.loop.log_checkpoint(self.checkpoint)
-        self.obey()
+    def is_at_last_batch(self) -> bool:
+        return bool(self.trainer.state.epoch >= self.epoch_arguments["epoch"] + 1)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.is_epoch_finished = not control.should_training_stop or (
+            self.is_at_last_batch() and state.num_train_epochs <= state.max_steps
+        )
+        if not self.is_epoch_finished:
+            self.loop.hold_place()
+            if self.is_stopping:  # the epoch's end comes after the resume
+                control.should_log = False
+                control.should_evaluate = False
+
+    def note(self) -> Any:
+        return self.trainer.control.should_evaluate and self.is_epoch_finished is None
+
+    def stop(self) -> None:
+        self.trainer.control.should_training_stop = True
+
+    def save(self) -> None:
+        trainer = self.trainer
+        trainer._save_checkpoint(self.epoch_arguments["model"], self.epoch_arguments["trial"])
+        trainer.control = trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
+
+    def save_at_stop(self) -> None:
+        is_wanted = self.link.settings.get("save_at_stop") or self.trainer.args.save_strategy != "no"
+        if is_wanted and not self.checkpoint.endswith(f"-{self.trainer.state.global_step}"):
+            self.save()
+
+    def save_checkpoint(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if self.is_epoch_finished:  # what plugins do in `on_epoch_end` belongs in the epoch's checkpoint
+            self.loop.end_epoch(finished=True)
+        self.loop.should_stop(sync=True)  # raises a guard's error before a good checkpoint is rotated out
+        if self.loop.may_save:
+            original(*args, **kwargs)
+            self.loop.log_checkpoint(self.checkpoint)
+
+    def save_model(
+        self, original: Callable[..., None], output_dir: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        with self.saving(on_all_ranks=False):  # the user's own call may come on one rank only
+            original(output_dir, *args, **kwargs)
+            if os.path.basename(output_dir or "").startswith(f"{PREFIX_CHECKPOINT_DIR}-"):
+                self.checkpoint = os.fspath(output_dir)
+                if self.trainer.args.should_save:
+                    os.makedirs(output_dir, exist_ok=True)  # sharded weights are written later
+                    torch.save(self.link.hooks.state_dict(), os.path.join(output_dir, STATE_FILE))
+
+    def load_best_model(self, original: Callable[[], None]) -> None:
+        """An average of the weights must go back with them."""
+        original()
+        state = load_state(self.trainer.state.best_model_checkpoint)
+        if state is not None:
+            self.link.hooks.load_state_dict(state, model_only=True)
+
+    def finalize(self, original: Callable[..., Any], *args: Any) -> Any:
+        self.is_logging = False  # `train()` returns the closing totals
+        return original(*args)
+
+    def status(self) -> Status | None:
+        state = self.trainer.state
+        return (
+            "stopped"
+            if self.trainer.control.should_training_stop and state.global_step < state.max_steps
+            else None
+        )

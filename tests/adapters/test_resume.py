@@ -22,16 +22,13 @@ class Other(Counter):
 CASES = {
     "at an epoch boundary": ({"save": "epoch"}, [Counter], 0, "( [ 4 5 6 val ] completed )", 3),
     "inside an epoch": ({"save": 2}, [Counter], 1, "( [ 5 6 val ] completed )", 4),
-    "at an epoch's last batch": ({"save": 3}, [Counter], 0, "( [ 4 5 6 val ] completed )", 3),
+    "at an epoch's last batch": ({"save": 3}, [Counter], 0, "( [ val ] [ 4 5 6 val ] completed )", 3),
     "with accumulation": ({"save": "epoch", "accumulate": 3}, [Counter], 0, "( [ 4 5 6 val ] completed )", 3),
     "made with other plugins": ({"save": "epoch"}, [Other], 0, "( [ 4 5 6 val ] completed )", 0),
     "made without trainhooks": ({"save": "epoch"}, None, 0, "( [ 4 5 6 val ] completed )", 0),
 }
-# A plain loop has no counters of its own, and finishes the epoch in whose last batch it saved.
-DIFFERENT = {
-    ("loop", "made without trainhooks"): None,
-    ("loop", "at an epoch's last batch"): "( [ val ] [ 4 5 6 val ] completed )",
-}
+# A plain loop has no counters of its own.
+DIFFERENT = {("loop", "made without trainhooks"): None}
 PAIRS = [
     (framework, case) for framework in DRIVERS for case in CASES if DIFFERENT.get((framework, case), True)
 ]

@@ -26,11 +26,6 @@ class Scenario(NamedTuple):
     except_in: dict = {}  # noqa: RUF012
 
 
-def also(frameworks, expected):
-    return dict.fromkeys(frameworks, expected)
-
-
-VALIDATES_ON_STOP = (*LIGHTNING, "transformers")
 FOUR = (2.0, 4.0, 6.0, 8.0)
 SCENARIOS = {
     "plain": Scenario({}, FULL_RUN),
@@ -55,11 +50,13 @@ SCENARIOS = {
     "stop in on_params": Scenario({}, "( stopped )", ("params", 0)),
     "stop in on_epoch_start": Scenario({}, "( [ 1 2 3 val ] [ ] stopped )", ("epoch_start", 3)),
     "stop in a batch's on_metrics": Scenario({"validate": None}, "( [ 1 2 ] stopped )", ("train", 2)),
-    "stop in on_iteration_end": Scenario(
-        {}, "( [ 1 2 ] stopped )", ("iteration_end", 2), also(VALIDATES_ON_STOP, "( [ 1 2 val ] stopped )")
-    ),
+    "stop in on_iteration_end": Scenario({}, "( [ 1 2 ] stopped )", ("iteration_end", 2)),
+    "stop on an epoch's last batch": Scenario({}, "( [ 1 2 3 val ] stopped )", ("iteration_end", 3)),
     "stop between accumulated batches": Scenario(
-        {"accumulate": 3, "validate": None}, "( [ 1 ] stopped )", ("iteration_end", 1), {"monai": None}
+        {"accumulate": 3, "validate": None},
+        "( [ 1 2 3 ] [ 4 5 6 ] stopped )",
+        ("iteration_end", 4),
+        {"monai": None},
     ),
     "stop in a validation's on_metrics": Scenario({}, "( [ 1 2 3 val ] stopped )", ("val", 3)),
     "stop in a mid-epoch validation": Scenario({"validate": 2}, "( [ 1 2 val ] stopped )", ("val", 2)),

@@ -28,7 +28,8 @@ def rows_by_step(folder):
 
 def test_a_killed_job_resumes_to_the_same_weights(jobs):
     whole, resumed = (torch.load(jobs / name / "checkpoint.pt") for name in ("unbroken", "killed"))
-    assert resumed["hooks"]["lineage"]["run_id"] != resumed["hooks"]["lineage"]["job_id"]
+    job_id, run_id, _ = resumed["hooks"]["job"]
+    assert run_id != job_id
     assert resumed["hooks"]["step"] == 28
     assert all(torch.equal(weights, resumed["model"][name]) for name, weights in whole["model"].items())
 

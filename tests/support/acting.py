@@ -162,24 +162,8 @@ class Signal:
             os.kill(os.getpid(), self.number)
 
 
-@dataclasses.dataclass
-class _Rest:
-    """The batches that a resumed epoch has left."""
-
-    hooks: Hooks
-    length: int
-
-    def __len__(self):
-        return self.length
-
-    def __iter__(self):
-        return iter(range(self.hooks.state_dict()["progress"]["iteration"] % self.length, self.length))
-
-
 def train(framework, job, hooks, net, **options):
     """Returns the framework's trainer."""
-    if job.resume and framework != "transformers":
-        job = dataclasses.replace(job, order=_Rest(hooks, job.length))
     driver = DRIVERS[framework](hooks, job, model=net, **options)
     driver.train(job.resume)
     return getattr(driver, "native", None)

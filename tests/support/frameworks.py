@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 LEARNING_RATE = 0.25
 
@@ -37,6 +37,10 @@ class BaseJob:
 
     def optimizer(self, model):
         return optimizer_for(model)
+
+    def scheduler(self, optimizer):
+        """One that is stepped after each epoch's batches."""
+        return
 
     def scaler(self):
         return torch.amp.GradScaler("cpu", init_scale=1024, enabled=self.scaled)
@@ -190,6 +194,11 @@ def optimizer_for(model):
     return torch.optim.SGD(model.parameters(), lr=LEARNING_RATE)
 
 
+def set_epoch(loader, epoch):
+    if isinstance(getattr(loader, "sampler", None), DistributedSampler):
+        loader.sampler.set_epoch(epoch)
+
+
 def is_first_rank():
     return not (dist.is_initialized() and dist.get_rank())
 
@@ -200,31 +209,53 @@ class PlainLoop:
         self.job = job
         self.model = model or Model()
         self.optimizer = job.optimizer(self.model)
+        self.scheduler = job.scheduler(self.optimizer)
         self.to_save = {"model": self.model, "optimizer": self.optimizer, "hooks": hooks}
+        if self.scheduler:
+            self.to_save["scheduler"] = self.scheduler
+
+    def train_without_hooks(self, model, scaler):
+        batches = self.job.loader()
+        for epoch in range(self.job.epochs):
+            set_epoch(batches, epoch)
+            for iteration, batch in enumerate(batches, epoch * len(batches) + 1):
+                self.job.train_on(model, self.optimizer, scaler, batch, iteration, None)
+            self.scheduler.step()
+            self.evaluate(self.job.validation_loader())
 
     def train(self, resume=None):
         job = self.job
         model = job.wrap(self.model)
         scaler = job.scaler()
+        if self.hooks is None:
+            self.train_without_hooks(model, scaler)
+            return
         for name, state in (torch.load(resume, weights_only=True) if resume else {}).items():
             self.to_save[name].load_state_dict(state)
         parts = {"model": model, "optimizers": [self.optimizer], "scaler": scaler} if job.acts else {}
         batches = job.loader()
+        saved_at = None
         with self.hooks.loop(**parts) as loop:
-            for _ in loop.epochs(job.epochs):
+            for epoch in loop.epochs(job.epochs):
+                set_epoch(batches, epoch - 1)
                 for batch in loop.iterations(batches):
                     iteration = loop.run.iteration + 1
                     loss = job.train_on(model, self.optimizer, scaler, batch, iteration, loop.gradients_ready)
                     loop.log_metrics({"loss": loss})
                     if job.acts and loop.should_save():
                         self.save(loop, "saved.pt")
+                        saved_at = iteration
                     self.follow_up(loop, job.due(job.validate, iteration), job.due(job.save, iteration))
                     if iteration == job.stop_natively_at:
                         return
                     if iteration == job.batch_limit:
                         break
                 if not loop.should_stop():
+                    if self.scheduler:
+                        self.scheduler.step()
                     self.follow_up(loop, job.validate == "epoch", job.save == "epoch")
+            if job.acts and loop.run.requeue and saved_at != loop.run.iteration:
+                self.save(loop, "saved.pt")
 
     def follow_up(self, loop, validate, save):
         if validate and self.job.acts:
@@ -239,6 +270,8 @@ class PlainLoop:
         return [self.job.score(self.model.eval(), batch) for batch in batches][-1]
 
     def save(self, loop, name):
+        if dist.is_initialized():
+            loop.should_stop(sync=True)
         state = {name: part.state_dict() for name, part in self.to_save.items()}
         if is_first_rank():
             torch.save(state, self.job.folder / name)
@@ -255,6 +288,8 @@ class Ignite:
     """With `attach_last`, the job's own handlers are added first, so they come before the adapter's."""
 
     def __init__(self, hooks, job, model=None, *, attach_last=False, **run_options):
+        from ignite.engine import Events
+
         from trainhooks.adapters.ignite import IgniteAdapter
 
         self.job = job
@@ -265,6 +300,12 @@ class Ignite:
         self.to_save = {"model": self.model, "optimizer": self.optimizer}
         self.native, parts = self.make_trainer()
         self.to_save |= {"engine": self.native, **({"hooks": hooks} if hooks else {})}
+        if scheduler := job.scheduler(self.optimizer):
+            self.to_save["scheduler"] = scheduler
+            self.native.add_event_handler(Events.EPOCH_COMPLETED, lambda: scheduler.step())
+        self.native.add_event_handler(
+            Events.EPOCH_STARTED, lambda e: set_epoch(e.state.dataloader, e.state.epoch)
+        )
         self.evaluator = self.make_evaluator()
         self.tester = self.make_evaluator()
         if attach_last:
@@ -436,7 +477,9 @@ class _HoldsModel:
         self.job.score(self.net, batch)
 
     def configure_optimizers(self):
-        return self.job.optimizer(self.net)
+        optimizer = self.job.optimizer(self.net)
+        scheduler = self.job.scheduler(optimizer)
+        return ([optimizer], [scheduler]) if scheduler else optimizer
 
     def configure_gradient_clipping(self, optimizer, *args, **kwargs):  # its own refuses a fused optimizer
         if self.job.scaled and optimizer.defaults.get("fused"):
@@ -519,7 +562,7 @@ def _collate_labels(rows):
 
 
 class Transformers:
-    def __init__(self, hooks, job, model=None, **options):
+    def __init__(self, hooks, job, model=None, callbacks=(), **options):
         from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
         from trainhooks.adapters.transformers import TransformersAdapter
@@ -570,7 +613,7 @@ class Transformers:
         self.native = (Trainer if data else OwnLoaders)(
             self.model,
             TrainingArguments(**{**settings, **options}),
-            callbacks=[StopNatively()],
+            callbacks=[StopNatively(), *callbacks],
             **data or {"eval_dataset": [0], "optimizers": (job.optimizer(model), None)},
         )
         self.native.remove_callback(PrinterCallback)

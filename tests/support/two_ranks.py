@@ -15,6 +15,7 @@ import torch.distributed as dist
 from tests.support.frameworks import DRIVERS, Job, Lightning, LightningSteps
 from tests.support.plugins import Act
 from trainhooks import Hooks, hookimpl
+from trainhooks._runtime import signals
 from trainhooks.plugins.early_stop import EarlyStop
 from trainhooks.plugins.nan_guard import NanGuard
 from trainhooks.plugins.time_limit import TimeLimit
@@ -96,6 +97,7 @@ def run(framework, scenario, folder, **options):
         job.step = lambda weight, batch: dist.all_reduce(torch.ones(1)) or step(weight, batch)
     with contextlib.suppress(Exception):  # the witnesses have it
         driver.train()
+    signals._process.stopped_job = None  # each scenario stands for a process of its own
 
 
 def run_all(frameworks, folder, scenarios=SCENARIOS):

@@ -1,4 +1,4 @@
-"""How the Trainer reads its data, and what it needs to read a stream."""
+"""What the Trainer needs to read a stream."""
 
 from __future__ import annotations
 
@@ -7,20 +7,9 @@ import inspect
 import sys
 from typing import Any
 
-import transformers.trainer as trainer_module
 from transformers import Trainer
 
-from trainhooks import Reading, streams
-
-
-class Window:
-    """The Trainer fetches all the batches of an update before it trains on the first."""
-
-    untrained = 0
-
-    def reading(self) -> Reading:
-        # Entering an epoch that has no batches left, it would take the data for empty.
-        return Reading(ahead=lambda: self.untrained, keeps_iterator=True, reenters_epoch=False)
+from trainhooks import streams
 
 
 def is_stream(data: object) -> bool:
@@ -28,30 +17,11 @@ def is_stream(data: object) -> bool:
     return "pyarrow" in sys.modules and "cloudpickle" in sys.modules and isinstance(data, streams.TorchStream)
 
 
-class ReadsStreams:
+def loader_or_stream(
+    link: object, trainer: object, original: Any, dataset: Any, *args: Any, **kwargs: Any
+) -> Any:
     """A stream batches, shares out and resumes by itself, so the Trainer must do none of that for it."""
-
-    def _run_epoch(self: Any, *args: Any, **kwargs: Any) -> None:
-        """Private to transformers. It ends a resumed epoch by its own count, which other batches upset."""
-        if not is_stream(stream := kwargs["train_dataloader"]):
-            super()._run_epoch(*args, **kwargs)  # type: ignore[misc]
-            return
-        done = kwargs["epoch"] * kwargs["steps_in_epoch"] + kwargs["steps_trained_in_current_epoch"]
-        if done != self._trainhooks.training.loop.run.iteration:
-            kwargs["steps_trained_in_current_epoch"] = 0
-        # Only the newest versions skip through a method that a subclass could replace.
-        skip = trainer_module.skip_first_batches
-        trainer_module.skip_first_batches = lambda data, count: data if data is stream else skip(data, count)
-        try:
-            super()._run_epoch(*args, **kwargs)  # type: ignore[misc]
-        finally:
-            trainer_module.skip_first_batches = skip
-
-    def _get_dataloader(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        """Private to transformers. Training, evaluation and prediction all get their loaders here."""
-        if is_stream(dataset):
-            return dataset
-        return super()._get_dataloader(dataset, *args, **kwargs)  # type: ignore[misc]
+    return dataset if is_stream(dataset) else original(dataset, *args, **kwargs)
 
 
 def let_trl_take_streams() -> None:
