@@ -19,7 +19,7 @@ def main(checkpoint, epochs):
     logging.getLogger("trainhooks.plugins.log").setLevel(logging.INFO)
     torch.manual_seed(0)
     inputs = torch.randn(64, 4)
-    loader = DataLoader(TensorDataset(inputs, inputs.sum(1, keepdim=True)), batch_size=8)
+    loader = DataLoader(TensorDataset(inputs, inputs.sum(1, keepdim=True)), batch_size=8, shuffle=True)
     model = torch.nn.Linear(4, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 

@@ -1,5 +1,5 @@
 """Trains one model on handwritten digits under Ignite and under Lightning, with the same plugins.
-Then it kills a third run, resumes it, and draws the true curve.
+Then it kills a job with an ordinary DataLoader and dropout, resumes it, and draws the true curve.
 
 The data is the UCI optical digits set (E. Alpaydin and C. Kaynak) that ships with scikit-learn.
 """
@@ -20,6 +20,7 @@ from ignite.engine import Engine, Events
 from ignite.handlers import Checkpoint, DiskSaver
 from ignite.metrics import Accuracy
 from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader, TensorDataset
 
 from trainhooks import Hooks, read_history
 from trainhooks.adapters.ignite import IgniteAdapter
@@ -27,7 +28,8 @@ from trainhooks.plugins.comet import Comet
 from trainhooks.plugins.journal import Journal
 
 PARAMS = {"epochs": 5, "batch_size": 50, "lr": 0.01, "width": 64}
-SAVE_AT, KILL_AT = 50, 80
+SAVE_AT = 50
+KILL_AT = 80
 
 
 def write_shards(folder):
@@ -52,24 +54,37 @@ def read_digits(hooks, folder):
     return train.to_torch(as_pair), val.to_torch(as_pair)
 
 
-def new_model():
+def load_digits_whole(folder):
+    def rows(pattern):
+        table = pq.read_table(sorted((folder / "digits").glob(pattern)))
+        return TensorDataset(
+            torch.tensor(table["pixels"].to_pylist()), torch.tensor(table["label"].to_pylist())
+        )
+
+    size = PARAMS["batch_size"]
+    return DataLoader(rows("train-*"), size, shuffle=True), DataLoader(rows("val-*"), size)
+
+
+def new_model(dropout=0.0):
     torch.manual_seed(0)
     width = PARAMS["width"]
-    network = torch.nn.Sequential(torch.nn.Linear(64, width), torch.nn.ReLU(), torch.nn.Linear(width, 10))
+    network = torch.nn.Sequential(
+        torch.nn.Linear(64, width), torch.nn.ReLU(), torch.nn.Dropout(dropout), torch.nn.Linear(width, 10)
+    )
     return network, torch.optim.Adam(network.parameters(), lr=PARAMS["lr"])
 
 
 def ignite_trainer(hooks, network, optimizer, val):
     def train_step(engine, batch):
         optimizer.zero_grad()
-        loss = cross_entropy(network(batch[0]), batch[1])
+        loss = cross_entropy(network.train()(batch[0]), batch[1])
         loss.backward()
         optimizer.step()
         return loss
 
     @torch.no_grad()
     def val_step(engine, batch):
-        return network(batch[0]), batch[1]
+        return network.eval()(batch[0]), batch[1]
 
     trainer, evaluator = Engine(train_step), Engine(val_step)
     Accuracy().attach(evaluator, "accuracy")
@@ -118,14 +133,18 @@ def train_with_lightning(hooks, train, val):
     trainer.fit(Classifier(), train, val)
 
 
+def train_unbroken(folder):
+    hooks = Hooks([Journal(folder / "unbroken")], params=PARAMS, name="dropout, unbroken")
+    train, val = load_digits_whole(folder)
+    ignite_trainer(hooks, *new_model(dropout=0.3), val).run(train, max_epochs=PARAMS["epochs"])
+
+
 def train_until_killed(folder):
     """The first call saves once and is killed later. The second goes on from that checkpoint."""
     show_log_lines()
-    hooks = Hooks(
-        [Journal(folder / "resumed"), "huggingface", "log"], params=PARAMS, name="killed and resumed"
-    )
-    train, val = read_digits(hooks, folder)
-    network, optimizer = new_model()
+    hooks = Hooks([Journal(folder / "resumed"), "log"], params=PARAMS, name="dropout, killed and resumed")
+    train, val = load_digits_whole(folder)
+    network, optimizer = new_model(dropout=0.3)
     trainer = ignite_trainer(hooks, network, optimizer, val)
     state = {"trainer": trainer, "network": network, "optimizer": optimizer, "hooks": hooks}
     checkpoint = folder / f"checkpoint_{SAVE_AT}.pt"
@@ -163,22 +182,25 @@ def main(folder):
         train_with(hooks, *read_digits(hooks, folder))
         archives[name] = next((folder / "comet").glob(f"{comet.version}*.zip"))
 
-    print(f"\nIgnite again, with a checkpoint at iteration {SAVE_AT} and kill -9 at {KILL_AT}")
+    print(f"\nA shuffled DataLoader and dropout: a checkpoint at iteration {SAVE_AT}, kill -9 at {KILL_AT}")
     doomed = multiprocessing.get_context("spawn").Process(target=train_until_killed, args=[folder])
     doomed.start()
     doomed.join()
     print(f"  the process ended with {signal.Signals(-doomed.exitcode).name}\n\nThe resume")
     train_until_killed(folder)
 
-    jobs = read_history(folder / "journals", folder / "resumed")[-3:]
+    train_unbroken(folder)
+
+    journals = [folder / name for name in ("journals", "unbroken", "resumed")]
+    ignite, lightning = read_history(journals[0])[-2:]
     print(f"\nIterations {SAVE_AT + 1} to {KILL_AT} were logged twice, and the true curve has each once")
-    for job in jobs:
+    for job, twin in ((lightning, ignite), (read_history(journals[2])[-1], read_history(journals[1])[-1])):
         losses = job.series("loss")
-        same = sum(ours == first for ours, first in zip(losses, jobs[0].series("loss"), strict=True))
-        print(f"  {job.name}: {len(losses)} losses, of which {same} equal Ignite's to the last bit")
+        same = sum(ours == theirs for ours, theirs in zip(losses, twin.series("loss"), strict=True))
+        print(f"  {job.name}: {same} of {len(losses)} losses equal those of {twin.name!r} to the last bit")
 
     print("\nThe picture")
-    plot = ["plot", folder / "journals", folder / "resumed", "-o", folder / "curves.png"]
+    plot = ["plot", *journals, "-o", folder / "curves.png"]
     subprocess.run([sys.executable, "-m", "trainhooks.cli", *plot], check=True)
     print("\nComet archives (send one with `comet upload FILE`)")
     for name, path in archives.items():

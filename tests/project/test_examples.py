@@ -32,7 +32,8 @@ def test_the_demos_archives_hold_every_loss_and_accuracy(tmp_path):
     assert [points_in(archive) for archive in archives] == [expected, expected]
     assert accuracies[150] > 0.85
     (resumed,) = trainhooks.read_history(tmp_path / "resumed")
-    assert resumed.series("loss") == journal.series("loss")
+    (unbroken,) = trainhooks.read_history(tmp_path / "unbroken")
+    assert (resumed.series("loss"), len(resumed.series("loss"))) == (unbroken.series("loss"), 150)
     assert "the process ended with SIGKILL" in printed
     assert (tmp_path / "curves.png").stat().st_size > 10_000
 
