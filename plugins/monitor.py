@@ -251,7 +251,9 @@ def _tokens_in(batch: Any) -> Any:
     if shape is None:
         return 0
     mask = batch.get("attention_mask")
-    return (mask != 0).sum() if getattr(mask, "shape", None) == shape else math.prod(shape)
+    if getattr(mask, "shape", None) != shape:
+        return math.prod(shape)
+    return mask.count_nonzero() if hasattr(mask, "count_nonzero") else (mask != 0).sum()
 
 
 def _samples_in(batch: Any, depth: int = 3) -> int:
