@@ -43,6 +43,7 @@ nav:
       - configuration.md
       - adapters.md
       - lightning.md
+      - resume.md
       - distributed.md
       - trackers.md
       - comet.md
