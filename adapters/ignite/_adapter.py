@@ -57,7 +57,7 @@ class IgniteAdapter(Adapter):
             optimizers: Its optimizers.
             scaler: Their GradScaler.
             checkpoint: What saves when a plugin requests it: a `Checkpoint`, MONAI's `CheckpointSaver`, or a
-                function of the engine. By default the engine's own `CheckpointSaver`.
+                function of the engine. By default the engine's own that saves the hooks.
         """
         evaluators = {} if evaluators is None else evaluators
         if not isinstance(evaluators, Mapping) or not all(isinstance(stage, str) for stage in evaluators):

@@ -222,11 +222,17 @@ class Training(EngineReporter):
     def _find_saver(self) -> Any:
         if self.saver is None:
             own = monai.find(internals.handlers_of(self.trainer), "CheckpointSaver")
-            given = self.link.settings.get("checkpoint") or next(iter(own), None)
+            resumable = filter(self._keeps_latest, internals.checkpoints_of(self.trainer))
+            given = self.link.settings.get("checkpoint") or next(iter([*own, *resumable]), None)
             self.saver = monai.as_saver(given)
             if self.saver is not given:
                 self.watch_checkpoint(self.saver, self.patches, is_monais=True)
         return self.saver
+
+    def _keeps_latest(self, checkpoint: Any) -> bool:
+        """One that ranks its files by a score or an epoch could pass over a later save for ours."""
+        is_ranked = checkpoint.score_function or checkpoint.global_step_transform
+        return self.holds_hooks(checkpoint) and not is_ranked
 
     def handle_exception(self, original: Callable[[BaseException], None], error: BaseException) -> None:
         self.error = error

@@ -78,13 +78,14 @@ def test_it_holds_on_two_ranks(tmp_path):
 @pytest.mark.parametrize("framework", ["loop", "ignite", "lightning", "transformers"])
 def test_from_two_ranks_to_one_each_step_has_the_same_rows(framework, tmp_path, caplog):
     job = Ordinary(tmp_path, 2, rows=72, is_distributed=framework != "transformers", validate=None)
+    one_order = {"data_seed": 7} if framework == "transformers" else {}  # each rank has a seed of its own
 
     def on_each_rank():
-        whole = train(framework, dataclasses.replace(job, save=each_update(framework)))
+        whole = train(framework, dataclasses.replace(job, save=each_update(framework)), **one_order)
         return whole.seen, whole.checkpoints[BATCHES + 3]
 
     (first, checkpoint), (second, _) = call_on_ranks(on_each_rank)
-    alone = train(framework, dataclasses.replace(job, batch_size=8), resume=checkpoint)
+    alone = train(framework, dataclasses.replace(job, batch_size=8), resume=checkpoint, **one_order)
     expected = [sorted(one + other) for one, other in zip(first, second, strict=True)]
     assert [sorted(rows) for rows in alone.seen] == expected[BATCHES + 3 :]
     assert "saved on 2 ranks" in caplog.text

@@ -344,3 +344,12 @@ def test_a_requested_checkpoint_with_nothing_to_save_it_is_warned_of(caplog):
     IgniteAdapter(Hooks(["autosave"], options={"autosave": {"seconds": 1e-9}})).attach(engine)
     engine.run(range(4))
     assert caplog.text.count("pass checkpoint= to attach()") == 1
+
+
+def test_a_checkpoint_does_not_put_a_running_average_into_the_loss_curve(tmp_path):
+    engine, recorder = attached(lambda engine, batch: {"loss": batch})
+    saver = Checkpoint({"engine": engine}, DiskSaver(tmp_path))
+    engine.add_event_handler(Events.ITERATION_COMPLETED(every=2), saver)
+    RunningAverage(output_transform=lambda output: output["loss"]).attach(engine, "loss")
+    engine.run([8.0, 4.0, 2.0, 1.0])
+    assert recorder.series("loss") == [(1, 8.0), (2, 4.0), (3, 2.0), (4, 1.0)]

@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from transformers import EarlyStoppingCallback, TrainerCallback
+from transformers import EarlyStoppingCallback, PrinterCallback, TrainerCallback
 
 from tests.support.frameworks import Job, Transformers
 from tests.support.outline import outline
@@ -159,3 +159,17 @@ def test_the_state_is_saved_where_sharded_weights_have_made_no_folder_yet(tmp_pa
     TransformersAdapter(Hooks()).attach(driver.native)
     driver.train()
     assert (tmp_path / "checkpoint-3/trainhooks.pt").exists()
+
+
+def test_a_metric_that_a_subclass_adds_in_log_is_reported_and_the_closing_totals_are_not(tmp_path):
+    driver, recorder = build(tmp_path)
+
+    class WithReward(type(driver.native)):
+        def log(self, logs, *args, **kwargs):
+            super().log({**logs, "eval_reward": 2.0} if "eval_loss" in logs else logs, *args, **kwargs)
+
+    driver.native.__class__ = WithReward
+    driver.native.add_callback(PrinterCallback)  # it takes a total out of the logs
+    driver.train()
+    assert recorder.series("reward", stage="val") == [(3, 2.0), (6, 2.0)]
+    assert recorder.series("train_loss") == recorder.series("train_runtime") == []
