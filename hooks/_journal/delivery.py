@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .._values.errors import JournalError
-from ..support import Whole, checked, replacing
+from ..support import replacing
 
 FORMAT_VERSION = 2
 _MAX_BYTES = 64 << 20
@@ -19,21 +19,20 @@ _SUFFIX = ".delivery"
 CHART_OPTIONS = ("stage_prefix", "axis", "rewind")
 
 
-@checked
 @dataclasses.dataclass
 class Delivery:
     """docs/formats.md describes the fields."""
 
     plugin: str
     command: str
-    job: str | None = None
+    job: str = ""  # empty if a file of version 1 does not tell
     job_is_given: bool = False
     instance: str = "0.0"
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     old_names: bool = False
     begun: bool = False
-    lines: Whole = 0
-    open_epoch: Whole = 0
+    lines: int = 0
+    open_epoch: int = 0
     diverged: bool = False
     done: bool = False
     charts: dict[str, list[str]] = dataclasses.field(default_factory=dict)
@@ -48,7 +47,10 @@ class Delivery:
                 saved = json.loads(file.read(_MAX_BYTES))
             version = saved.pop("version")
             if version in (1, FORMAT_VERSION):
-                return cls(**(_upgrade(saved) if version == 1 else saved))
+                delivery = cls(**(_upgrade(saved) if version == 1 else saved))
+                if list(map(type, vars(delivery).values())) != list(map(type, vars(cls("", "")).values())):
+                    raise TypeError
+                return delivery
         except OSError as error:
             raise JournalError(f"{path} cannot be read ({error.strerror}). {fix}") from None
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
@@ -70,10 +72,10 @@ class Delivery:
 def _upgrade(saved: dict[str, Any]) -> dict[str, Any]:
     """Version 1 names its job and its options only in its command."""
     typed = dict(word.partition("=")[::2] for word in shlex.split(saved["command"]))
-    job = typed.get("job") or typed.get("experiment_key")
+    job = typed.get("job") or typed.get("experiment_key", "")
     options = {
         "stage_prefix": typed.get("stage_prefix") != "false",
         "axis": typed.get("axis", "iteration"),
         "rewind": typed.get("rewind", "keep"),
     }
-    return {**saved, "job": job and job.strip('"'), "options": options, "old_names": True, "begun": True}
+    return {**saved, "job": job.strip('"'), "options": options, "old_names": True, "begun": True}

@@ -171,7 +171,7 @@ def _likely_parent(run: Entry, earlier: list[Entry]) -> Entry | None:
         if fit.is_fit
         and fit.start["framework"] == run.start["framework"]
         and fit.iteration < run.iteration <= fit.last["iteration"]
-        and len({_tracker_job(fit), _tracker_job(run)} - {None}) < 2
+        and len({_tracker_job(fit), _tracker_job(run)} - {""}) < 2
     ]
     fits = [fit for fit in fits if _first("checkpoint", fit.records(run.iteration, run.iteration))] or fits
     if len({fit.job_id for fit in fits}) > 1:
@@ -179,9 +179,9 @@ def _likely_parent(run: Entry, earlier: list[Entry]) -> Entry | None:
     return fits[-1] if len({fit.job_id for fit in fits}) == 1 else None
 
 
-def _tracker_job(run: Entry) -> str | None:
+def _tracker_job(run: Entry) -> str:
     delivery = Delivery.find(run.path)
-    return delivery.job if delivery else None
+    return delivery.job if delivery else ""
 
 
 def _first(event: str, records: Iterable[Record]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import time
 from pathlib import Path
 
 import filelock
@@ -12,6 +13,8 @@ from .._journal.lineage import Entry
 from .._journal.liveness import is_alive
 
 _POLL_SECONDS = 0.3
+# Locks do not reach other machines on every file system, so a journal from there is first watched for growth.
+_WATCH_SECONDS = 2.0
 
 
 class Claims:
@@ -36,6 +39,8 @@ class Claims:
         """Wait for an earlier run's journal. False if that run is still going, and so has its own helper."""
         size = os.path.getsize(run.path)
         is_open = run.last["event"] != "run_end"
+        if is_open and is_alive(run.start["process"]) is None:
+            time.sleep(_WATCH_SECONDS)
         while not (is_open and is_alive(run.start["process"])) and os.path.getsize(run.path) == size:
             if self.take(run.path, _POLL_SECONDS):
                 return True

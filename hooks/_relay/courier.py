@@ -35,8 +35,6 @@ log = get_logger("trainhooks")
 class Courier:
     """`deliver` passes on the events. `finish` then waits for the uploads that travel beside them."""
 
-    _open_epoch: int
-
     def __init__(self, link: Link, threads: Executor, journal: str, delivery: Delivery) -> None:
         self._link = link
         self._threads = threads
@@ -47,7 +45,8 @@ class Courier:
         self._is_read = threading.Event()
         self._warn_once = WarnOnce(log)
         self._saving = threading.Lock()
-        self._last_line = delivery.lines
+        self._line = delivery.lines
+        self._open_epoch = delivery.open_epoch
         self._unflushed = 0
         self._flushed_at = monotonic()
 
@@ -65,7 +64,7 @@ class Courier:
     def finish(self) -> None:
         for uploader in self._uploaders:
             uploader.result()
-        self._delivery.lines = self._last_line
+        self._delivery.lines = self._line
         self._delivery.done = True
         self._save()
 
@@ -93,13 +92,13 @@ class Courier:
                 assert past
                 self._persist(playback.end, past.abandoned_end())
                 return False
-        self._last_line = reader.line
         self._flush()
         self._persist(playback.end, last)
         if reader.damage:
             log.warning(f"what was damaged is left out: {reader.damage}")
         if last["event"] != "run_end" and (lost := lost_at_the_end(self._journal)):
             raise JournalError(f"the journal lacks {lost:,} events")
+        self._line = reader.line
         return True
 
     def _start(self, start: Record) -> tuple[Playback, Past | None]:

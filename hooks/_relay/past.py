@@ -43,10 +43,11 @@ def runs_of_job(journal: str, delivery: Delivery) -> dict[Entry, Delivery]:
         run_id = reader.read_start()["id"]
     deliveries = {journal: delivery}
     for path in journals_in(Path(journal).parent):
-        other = None if run_id[:8] in path.name else Delivery.find(str(path))  # a replay copies a run's id
+        other = Delivery.find(str(path))
         is_same_relay = other and (other.plugin, other.instance) == (delivery.plugin, delivery.instance)
-        if other and is_same_relay and other.job in (delivery.job, None):
-            deliveries[str(path)] = other
+        # A replay into a relay makes a second journal of the same run.
+        if other and is_same_relay and other.job in (delivery.job, "") and run_id[:8] not in path.name:
+            deliveries.setdefault(str(path), other)
     runs = Lineage(deliveries, skip_damaged=True).runs
     job_id = runs[run_id].job_id
     return {
