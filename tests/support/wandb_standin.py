@@ -39,7 +39,7 @@ class WandBStandIn:
     """Serves on a free port of 127.0.0.1; point WANDB_BASE_URL at `url`.
 
     `graphql_status` is the answer to every query. `stream_answers` are those to the next uploads of rows.
-    `fail_once` names a query whose next answer is an error. `upload_status` is the answer to uploads of media.
+    `fail_once` names a query whose next answer is an error. Uploads of media get `upload_status`.
     During an `outage`, every answer is 503.
     """
 
