@@ -39,6 +39,7 @@ def require(state: RunState, need: Need, plugin: str) -> None:
         raise ConfigError(f"{plugin} cannot read the flattened tensors of FullyShardedDataParallel: {fix}")
     if need == "gradients":
         refuse_copies(state, plugin)
+        state.gradients_required = True
     # A DTensor has placements. Where a rank keeps a whole parameter empty, `ds_shape` is its true shape.
     elif any(hasattr(one, "placements") or hasattr(one, "ds_shape") for one in model.parameters()):
         raise ConfigError(

@@ -71,7 +71,7 @@ class Run(LogsArtifacts):
 
     @property
     def gradients_changed(self) -> bool:
-        """In `on_gradients`: whether the user's code has changed them since `backward`, perhaps to clip."""
+        """In `on_gradients`, if they were required: whether the user has changed them since `backward`."""
         return self._state.gradients_changed
 
     @property

@@ -44,8 +44,8 @@ class RunningStatistics:
 class GradientSample:
     """The norms of a few of an optimizer's gradients as the last backward pass left them."""
 
-    def __init__(self, optimizer: Any) -> None:
-        self._parameters = _sample_of(optimizer)
+    def __init__(self, optimizer: Any, is_wanted: bool) -> None:
+        self._parameters = _sample_of(optimizer) if is_wanted else []
         self.forget()
 
     def forget(self) -> None:

@@ -79,6 +79,7 @@ class RunState:
 
     # What plugins have asked for, and what the ranks have agreed on
     skip: bool | None = None  # `None` outside `on_gradients`
+    gradients_required: bool = False
     gradients_changed: bool = False
     checkpoint_requested_at: int | None = None
     checkpoint_agreed_at: int | None = None

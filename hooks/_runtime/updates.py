@@ -82,7 +82,7 @@ class Updates:
             calls.append((torch.autograd, "backward", self._backward))
         if self._gradients_heard:
             refuse_copies(state, "a plugin with on_gradients")
-            self._samples = {optimizer: GradientSample(optimizer) for optimizer in self._optimizers}
+            self._samples = {one: GradientSample(one, state.gradients_required) for one in self._optimizers}
             self._statistics = RunningStatistics(state.model())
             calls.append((scalers, "unscale_", self._unscale))
             # Private, but each of torch's ways to clip begins with it, however the user has imported them.
