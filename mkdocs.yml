@@ -33,6 +33,8 @@ nav:
       - recipes/transformers.md
       - recipes/ema.md
       - recipes/pretraining.md
+      - recipes/own-loop.md
+      - recipes/k-fold.md
       - recipes/slurm.md
       - recipes/hydra-optuna.md
       - recipes/ray-train.md
@@ -49,6 +51,7 @@ nav:
       - comet.md
       - journal.md
       - jobs.md
+      - run.md
       - cli.md
       - guards.md
       - monitoring.md

@@ -23,10 +23,12 @@ class Link:
     Attributes:
         hooks: The adapter's.
         settings: The keyword arguments of every `attach` so far, less those that were `None`.
+        is_default: Whether the hooks are those of `trainhooks run`, which give way to the script's own.
     """
 
     hooks: Hooks
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    is_default: bool = False
     _replaced: dict[str, Any] = dataclasses.field(
         default_factory=dict
     )  # entry points that the user had wrapped
@@ -62,11 +64,21 @@ class Adapter:
         """Report every later run of the trainer. A second call only adds its settings."""
         self.check(trainer)
         link = self.link_of(trainer) or self._connect(trainer)
+        if link.is_default and link.hooks is not self.hooks:
+            link.hooks = self.hooks
+            link.is_default = False
         if link.hooks is not self.hooks:
             raise ConfigError(
                 "other hooks are already attached here: detach them, or put all plugins in one Hooks or list"
             )
         link.settings.update({name: value for name, value in settings.items() if value is not None})
+
+    @classmethod
+    def attach_by_default(cls, hooks: Hooks, trainer: Any, **settings: Any) -> None:
+        """For `trainhooks run`: attach `hooks`, unless the script attaches its own, before or later."""
+        link = cls.link_of(trainer)
+        cls(link.hooks if link else hooks).attach(trainer, **settings)
+        trainer._trainhooks.is_default |= link is None
 
     def detach(self, trainer: Any) -> None:
         """Undo `attach`. A run in progress is still reported to its end."""

@@ -39,6 +39,8 @@ class Reporter:
         )
         self.warn_once = WarnOnce(log)
         self.is_stopping = False
+        # Under `trainhooks run --checkpoints`, it saves in place of the framework's defaults.
+        self._fit = getattr(trainer, "trainhooks_fit", None) if kind == "fit" else None
         self._saved_at: int | None = None
         self._first_settled_at: int | None = None
         running.append(self)
@@ -98,22 +100,30 @@ class Reporter:
         """
         loop = self.loop
         run = loop.run
+        fit = self._fit
+        if fit and fit.finished:
+            self.stop()
+            return True
         if self._first_settled_at is None:
             self._first_settled_at = run.iteration
         must_stop = loop.should_stop()
         if loop.should_save():
-            self.save()
+            if fit:
+                fit.save(self.trainer)
+            if not fit or "checkpoint" in self.link.settings:
+                self.save()
             self._saved_at = run.iteration
             must_stop = loop.should_stop()
         if must_stop and not self.is_stopping:
             self.is_stopping = True
             self.stop()
             # A run that has not trained must not replace a checkpoint.
-            is_wanted = self.link.settings.get("save_at_stop") or (
-                run.requeue and run.iteration > self._first_settled_at
-            )
-            if is_wanted and loop.may_save and self._saved_at != run.iteration:
-                self.save_at_stop()
+            has_news = run.requeue and run.iteration > self._first_settled_at
+            if loop.may_save and self._saved_at != run.iteration:
+                if has_news and fit:
+                    fit.save(self.trainer)
+                if (has_news and not fit) or self.link.settings.get("save_at_stop"):
+                    self.save_at_stop()
         return must_stop
 
     @contextlib.contextmanager
@@ -148,7 +158,10 @@ class Reporter:
         """Undo the patches, end the run, and drop all attributes, so that no cycle holds the trainer."""
         try:
             self.patches.close()
-            self.loop.end(None if error else self.status(), error)
+            fit = self._fit
+            self.loop.end(None if error or (fit and fit.finished) else self.status(), error)
+            if fit and self.loop.may_save:
+                fit.save_final(self.trainer)
         finally:
             vars(self).clear()
 

@@ -14,6 +14,7 @@ from ._compare import compare
 from ._plot import plot
 from ._plugins import plugins
 from ._replay import replay
+from ._run import run
 from ._show import show
 from ._terminal import printable
 
@@ -32,9 +33,9 @@ class _App(click.Group):
 
 @click.group(
     cls=_App,
-    commands=[plugins, show, compare, plot, replay],
+    commands=[run, plugins, show, compare, plot, replay],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="trainhooks", message="%(prog)s %(version)s")
 def app() -> None:
-    """List plugins, and read, compare, plot and replay the journals of training runs."""
+    """Run a script with plugins, list them, and read, compare, plot and replay the journals of runs."""

@@ -80,8 +80,15 @@ class Listening:
     def _run_of(self, trainer: Any) -> Any:
         return run_of(trainer) if listener_of(trainer) is self else None
 
+    def join(self, trainer: Any) -> None:
+        """Attach, if the callback was put among the trainer's by hand."""
+
     def setup(self, trainer: Any, module: Any, stage: Any) -> None:
         if listener_of(trainer) is self:
+            for other in trainer.callbacks:
+                if isinstance(other, Listening):
+                    other.join(trainer)
+            self.hooks = trainer._trainhooks.hooks  # a script's own take the place of `trainhooks run`'s
             # First, so that plugins hear of a validation before any callback saves their state.
             trainer.callbacks = [self, *(other for other in trainer.callbacks if other is not self)]
             kind = getattr(stage, "value", stage)

@@ -65,10 +65,9 @@ class HooksCallback(Listening, *(package.Callback for package in _INSTALLED)):  
         )
         super().__init__(self._attachment.hooks)
 
-    def setup(self, trainer: Any, module: Any, stage: Any) -> None:
+    def join(self, trainer: Any) -> None:
         self._attachment.attach(trainer)
         self.hooks = self._attachment.hooks
-        super().setup(trainer, module, stage)
 
 
 class HooksLogger(*(package.loggers.Logger for package in _INSTALLED)):  # type: ignore[misc]

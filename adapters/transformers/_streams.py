@@ -29,9 +29,10 @@ def let_trl_take_streams() -> None:
 
     So that method is wrapped, now or when TRL defines the class. It is unchanged for any other data.
     """
+    earlier = vars(Trainer).get("__init_subclass__")  # `trainhooks run` has one
 
     def on_subclass(kind: Any, /, **kwargs: Any) -> None:
-        super(Trainer, kind).__init_subclass__(**kwargs)
+        (earlier.__get__(None, kind) if earlier else super(Trainer, kind).__init_subclass__)(**kwargs)
         _wrap_sft_trainer(kind)
 
     Trainer.__init_subclass__ = classmethod(on_subclass)

@@ -48,4 +48,4 @@ with hooks.loop(model=model, optimizers=[optimizer]) as loop:
             if loop.should_save():
                 save()
 save()
-sys.exit(os.EX_TEMPFAIL if loop.run.stop_reason else 0)
+sys.exit(os.EX_TEMPFAIL if loop.run.requeue else 0)

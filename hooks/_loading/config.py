@@ -11,19 +11,24 @@ from .._values.errors import ConfigError, suggest
 FORMAT_VERSION = 1
 MAX_BYTES = 1 << 20
 _SETTINGS = (
-    *("plugins", "options", "params", "name", "strict"),
+    *("plugins", "options", "attach", "params", "name", "strict"),
     *("log_every", "sync_every", "average_metrics", "exact_resume"),
 )
 
 
 def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The arguments of `Hooks` that a TOML file gives."""
+    return {key: value for key, value in read_settings(path).items() if key != "attach"}
+
+
+def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Those, and under `attach` what `trainhooks run` gives to each adapter."""
     document = _parse(path)
     if "tool" in document or os.path.basename(path) == "pyproject.toml":
         document = _table(document.get("tool", {}), "tool").get("trainhooks")
         if not isinstance(document, dict):
             raise ConfigError("there is no [tool.trainhooks] table: add one")
-    settings = {"plugins": [], "params": {}, "options": {}, **upgrade(document)}
+    settings = {"plugins": [], "params": {}, "options": {}, "attach": {}, **upgrade(document)}
     names = settings["plugins"]
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise ConfigError(
@@ -34,6 +39,9 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
             hint = f"Write [options.{key}] instead." if key in names else suggest(key, _SETTINGS)
             raise ConfigError(f"unknown key {key!r}. {hint}")
     _table(settings["params"], "params")
+    for key in ("options", "attach"):
+        for name, table in _table(settings[key], key).items():
+            _table(table, f"{key}.{name}")
     return settings
 
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import itertools
 import os
+import pkgutil
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .._values.errors import ConfigError, suggest
 from .._values.logging import get_logger
+from .command import find_command, merge_options
 from .discovery import Installed
 
 log = get_logger("trainhooks")
@@ -25,6 +27,13 @@ def activate(
     listed = list(plugins)
     added = _names_in("TRAINHOOKS_PLUGINS") if environment else []
     disabled = _names_in("TRAINHOOKS_DISABLE") if environment else []
+    command = find_command() if environment else None
+    if command:
+        settings = command.settings()
+        # First, since it keeps the command from the processes that other plugins start.
+        listed.insert(0, pkgutil.resolve_name("trainhooks.unedited._plugin:RunCommand")(command))
+        added += settings["plugins"]
+        options = merge_options(options, settings["options"])
     if not (listed or added or options):
         return {}
     installed = Installed()

@@ -4,6 +4,7 @@ import importlib.metadata
 import os
 import shutil
 import subprocess
+import sys
 import venv
 
 import pytest
@@ -132,6 +133,17 @@ def test_with_extras_the_whole_readme_runs(origin, source, bare_python, tmp_path
     assert done.stdout.startswith(str(tmp_path / "site"))
     assert "run completed iteration=200" in done.stderr
     assert len(list(tmp_path.glob("runs/*.zip"))) == 1
+
+
+def test_the_run_command_works_from_the_wheel(bare_python, tmp_path):
+    wheel = next(bare_python.parents[2].glob("dist/trainhooks-*.whl"))
+    run_python(*PIP, "install", *OFFLINE, "--no-deps", "--target", tmp_path / "site", wheel)
+    script = "import toy, trainhooks; toy.Trainer().fit(); print(trainhooks.__file__)"
+    command = ["run", "-p", "journal", "--checkpoints", "saved", "--", sys.executable, "-c", script]
+    environment = outside(tmp_path / "site", ROOT / "tests/unedited/toy")
+    done = run_python(tmp_path / "site/bin/trainhooks", *command, cwd=tmp_path, env=environment)
+    assert done.stdout.startswith(str(tmp_path / "site"))
+    assert len(list(tmp_path.glob("journals/*.jsonl"))) == len(list(tmp_path.glob("saved/fit-1/*"))) == 1
 
 
 def test_importing_the_core_loads_no_heavy_package(tmp_path):

@@ -20,6 +20,7 @@ PRELOADED = [
     "torch._dynamo",  # which the first optimizer would import
     "ignite.handlers",
     "lightning.pytorch",
+    "monai",
     "pytorch_lightning",
     "transformers.trainer",
 ]

@@ -1,0 +1,1 @@
+"""How each framework takes part in `trainhooks run`. Importing these modules imports no framework."""
