@@ -69,7 +69,7 @@ class Adapter:
             link.is_default = False
         if link.hooks is not self.hooks:
             raise ConfigError(
-                "other hooks are already attached here: detach them, or put all plugins in one Hooks or list"
+                "other hooks are already attached here: detach them, or use one Hooks or one list"
             )
         link.settings.update({name: value for name, value in settings.items() if value is not None})
 

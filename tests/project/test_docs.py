@@ -32,8 +32,10 @@ def test_a_pages_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
 
 
-def test_the_readme_leads_to_every_page():
-    assert [page.name for page in PAGES[1:] if str(page.relative_to(ROOT)) not in PAGES[0].read_text()] == []
+def test_the_contents_lead_to_every_page():
+    contents = ROOT / "docs/index.md"
+    paths = [str(page.relative_to(contents.parent)) for page in PAGES[1:] if page != contents]
+    assert [path for path in paths if f"({path}" not in contents.read_text()] == []
 
 
 @pytest.mark.parametrize(
