@@ -1,8 +1,10 @@
 """What the exact resume costs: at a resume, beside two other ways to skip, and in an unbroken epoch."""
 
+import random
 import time
 import warnings
 
+import numpy as np
 import torch
 from accelerate import skip_first_batches
 from torch.utils.data import DataLoader, Dataset
@@ -18,13 +20,14 @@ EPOCH = 400  # batches
 
 
 class Slow(Dataset):
-    """A batch takes 2 ms of the processor to load."""
+    """A batch takes 2 ms of the processor to load, and draws on each generator."""
 
     def __len__(self):
         return EPOCH * BATCH
 
     def __getitems__(self, rows):
         until = time.thread_time() + 0.002
+        random.random(), np.random.rand(), torch.rand(1)
         while time.thread_time() < until:
             pass
         return rows

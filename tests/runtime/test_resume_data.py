@@ -3,11 +3,14 @@
 import gc
 import json
 import multiprocessing
+import pickle
 import random
 
 import pytest
 
 from trainhooks import Hooks, StateError
+from trainhooks._runtime.resume.generators import capture
+from trainhooks._runtime.resume.quick_states import pickle_generators
 
 torch = pytest.importorskip("torch")
 np = pytest.importorskip("numpy")
@@ -308,3 +311,15 @@ def test_workers_end_when_their_loop_is_left_and_torch_is_left_as_it_was():
     finally:
         gc.enable()
     assert (vars(loader), data.DataLoader._get_iterator) == before[:2]
+
+
+@pytest.mark.parametrize("draws", [0, 1, 2, 311, 700])
+def test_a_workers_quick_snapshot_equals_the_generators_own_and_changes_nothing(draws):
+    random.seed(0)
+    np.random.seed(0)
+    for _ in range(draws):
+        random.gauss()
+        np.random.standard_normal()
+    before = capture({})
+    np.testing.assert_equal(pickle.loads(pickle_generators({})), before)
+    np.testing.assert_equal(capture({}), before)

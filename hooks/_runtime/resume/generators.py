@@ -8,7 +8,7 @@ import inspect
 import random
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,9 +22,10 @@ _METHODS = ("__getitem__", "__getitems__", "__iter__", "__call__")
 _LEAVES = (str, bytes, int, float, type, type(None), type(sys))
 
 
-def capture(own: Mapping[str, Any]) -> Snapshot:
+def capture(own: Mapping[str, Any], leave_out: Container[str] = ()) -> Snapshot:
     """The states of Python's, NumPy's and torch's generators, and of those in `own`."""
-    return {name: _state_of(generator) for name, generator in {**_of_process(), **own}.items()}
+    generators = {**_of_process(), **own}
+    return {name: _state_of(generator) for name, generator in generators.items() if name not in leave_out}
 
 
 def restore(snapshot: Snapshot | None, own: Mapping[str, Any]) -> None:

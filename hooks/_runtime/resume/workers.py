@@ -10,8 +10,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from .generators import Snapshot, capture, find_generators, restore
+from .generators import Snapshot, find_generators, restore
 from .passes import KEPT_BATCHES
+from .quick_states import Call, pickle_generators
 
 _logs: weakref.WeakValueDictionary[bytes, WorkerLog] = weakref.WeakValueDictionary()
 
@@ -71,19 +72,10 @@ class _Agent:
         self.own = find_generators(dataset=dataset, collate_fn=self.collate_fn)
         restore(self.starting[worker] if self.starting else None, self.own)
 
-    def collate(self, rows: Any) -> _Parcel:
+    def collate(self, rows: Any) -> Call:
+        """It unpickles as the bare batch, so nothing between the worker and the step ever sees it."""
         batch = self.collate_fn(rows)
-        return _Parcel((self.key, self.worker, pickle.dumps(capture(self.own)), batch))
-
-
-@dataclasses.dataclass
-class _Parcel:
-    """It unpickles as the bare batch, so nothing between the worker and the step ever sees it."""
-
-    contents: tuple[bytes, int, bytes, Any]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _receive, self.contents
+        return Call(_receive, (self.key, self.worker, pickle_generators(self.own), batch))
 
 
 def _receive(key: bytes, worker: int, state: bytes, batch: Any) -> Any:
