@@ -60,11 +60,10 @@ def test_its_checkpoints_resume_with_every_plugins_state(framework, tmp_path):
         ("transformers", "dfaa9983"),
     ],
 )
-def test_checkpoints_of_34fb527_go_on_with_their_job_as_they_did_then(framework, job_id, tmp_path):
+def test_checkpoints_of_34fb527_go_on_with_their_job_at_the_next_row(framework, job_id, tmp_path):
     hooks, job = resume(STORED.with_name("release-34fb527") / framework / "checkpoint", tmp_path, "stored")
     assert hooks.state_dict()["job"][0].startswith(job_id)
-    # They hold no place in the data, which only the Trainer finds by itself.
-    assert job.losses == ([0.765625, 5.94140625] if framework == "transformers" else [1.265625, 2.06640625])
+    assert job.losses == [0.765625, 5.94140625]  # as in an unbroken run
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
