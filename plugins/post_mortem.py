@@ -22,7 +22,7 @@ _FILE_VERSION = 1
 _KEPT_AT_EACH_END = 5  # the first cases of a run, and its latest
 _MAX_BATCHES = 1024
 _MAX_DEPTH = 16
-_WINDOW = 32
+_WINDOW = 20
 _SPIKE = "a spike"
 _NOT_FINITE = "a loss or a gradient that is not finite"
 

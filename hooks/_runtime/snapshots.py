@@ -62,7 +62,9 @@ class GradientSample:
 
     def has_changed(self) -> bool:
         pairs = zip(self._norms, self._measure() if self._norms else (), strict=False)
-        return self._is_changed or any(abs(then.item() - now.item()) > 0 for then, now in pairs)
+        return self._is_changed or any(
+            abs(then.item() - now.item()) > 0 for then, now in pairs
+        )  # not for NaN
 
     @contextlib.contextmanager
     def allowing_change(self) -> Iterator[None]:
@@ -72,7 +74,8 @@ class GradientSample:
 
     def _measure(self) -> list[Any]:
         gradients = [_local(one.grad) for one in self._parameters if one.grad is not None]
-        return [gradient.norm() for gradient in gradients if not gradient.is_sparse]
+        dense = [gradient for gradient in gradients if not gradient.is_sparse]
+        return dense and list(sys.modules["torch"]._foreach_norm(dense))
 
 
 class UnseenUpdates:

@@ -79,7 +79,11 @@ class Updates:
         calls: list[tuple[Any, str, Any]] = [(scalers, "step", self._scaled_step)]
         if self.heard:
             self._unseen = UnseenUpdates(self._optimizers)
-            calls.append((torch.autograd, "backward", self._backward))
+            # The pass itself stays open to the compiler.
+            around = functools.partial(
+                self._backward, untraced(self._before_backward), untraced(self._after_backward)
+            )
+            self._undo.enter_context(_intercepting(torch.autograd, "backward", around))
         if self._gradients_heard:
             refuse_copies(state, "a plugin with on_gradients")
             self._samples = {one: GradientSample(one, state.gradients_required) for one in self._optimizers}
@@ -132,21 +136,30 @@ class Updates:
 
     # torch's calls
 
-    def _backward(self, backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        if self._is_in_backward or not self._queue.idle:  # activation checkpointing may call it again
+    def _backward(
+        self, before: Any, after: Any, backward: Callable[..., None], /, *args: Any, **kwargs: Any
+    ) -> None:
+        is_of_use = self._unseen or self._state.gradients_required
+        # Activation checkpointing may call it again from inside.
+        if not is_of_use or self._is_in_backward:
             return backward(*args, **kwargs)
+        before()
+        try:
+            return backward(*args, **kwargs)
+        finally:
+            after()
+
+    def _before_backward(self) -> None:
         if self._unseen:
             self._unseen.refuse_any(self._state.in_hand)
         for sample in self._samples.values():
             sample.before_backward()
         self._is_in_backward = True
-        try:
-            backward(*args, **kwargs)
-        finally:
-            self._is_in_backward = False
+
+    def _after_backward(self) -> None:
+        self._is_in_backward = False
         for sample in self._samples.values():
             sample.take()
-        return None
 
     def _before_clip(self, group: Callable[..., Any], lists: Any, *args: Any, **kwargs: Any) -> Any:
         state = self._state

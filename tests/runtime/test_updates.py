@@ -249,3 +249,22 @@ def test_a_requested_save_waits_while_the_batch_in_hand_is_not_stepped():
             if batch > 2:
                 answers.append(loop.should_save())
     assert answers == [False, True]
+
+
+@pytest.mark.slow
+def test_a_whole_step_that_is_compiled_gives_the_norm_before_its_clip():
+    model = torch.nn.Linear(2, 1, bias=False)
+    optimizer = torch.optim.SGD(model.parameters())
+    recorder = Recorder()
+
+    @torch.compile(backend="eager")
+    def step():
+        optimizer.zero_grad()
+        model(torch.tensor([3.0, 4.0])).sum().backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+
+    with Hooks(["grad-norm", recorder]).loop(model=model, optimizers=[optimizer]) as loop:
+        for _ in loop.iterations(range(3)):
+            step()
+    assert recorder.series("grad_norm", "system") == [(1, 5), (2, 5), (3, 5)]
