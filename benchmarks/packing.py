@@ -3,6 +3,7 @@
 import contextlib
 import json
 import multiprocessing
+import statistics
 import sysconfig
 import tempfile
 import time
@@ -21,7 +22,7 @@ from trainhooks.streams import Piece, Source, SourcePlugin, StreamOptions, mix
 
 NAMES, WEIGHTS, BATCH, LENGTH, EOS = ("web", "code"), [0.7, 0.3], 8, 2048, 50256
 FILES, ROW_GROUP = 64, 256
-WARM_UP = 100  # batches; the time to the first is measured apart
+WARM_UP = 100  # batches; each rate is given with them and without them
 
 
 def gpt2():
@@ -112,15 +113,19 @@ def with_grain(folder, column, tokenizer):
 
 def speed(folder, column, steps):
     tokenizer = gpt2() if column == "text" else None
+    later = {}
 
     def timed(batches):
         def measure():
+            start = time.perf_counter()
             upcoming = iter(batches())
             assert len(list(islice(upcoming, WARM_UP))) == WARM_UP
-            start = time.perf_counter()
-            shapes = [batch["input_ids"].shape for batch in islice(upcoming, steps)]
-            assert shapes == [(BATCH, LENGTH)] * steps
-            return steps * BATCH * LENGTH / (time.perf_counter() - start) / 1e6
+            warm = time.perf_counter()
+            shapes = [batch["input_ids"].shape for batch in islice(upcoming, steps - WARM_UP)]
+            end = time.perf_counter()
+            assert shapes == [(BATCH, LENGTH)] * (steps - WARM_UP)
+            later.setdefault(measure, []).append(len(shapes) * BATCH * LENGTH / (end - warm) / 1e6)
+            return steps * BATCH * LENGTH / (end - start) / 1e6
 
         return measure
 
@@ -147,8 +152,11 @@ def speed(folder, column, steps):
     figures = interleave(contenders, rounds=3)
     table(
         f"From {column} to batches of {BATCH} x {LENGTH}",
-        ["feed", "million tokens a second"],
-        figures.items(),
+        ["feed", "million tokens a second, from the first call", f"after {WARM_UP} batches"],
+        [
+            (name, rate, statistics.median(later.get(contenders[name], [rate])))
+            for name, rate in figures.items()
+        ],
     )
     return figures
 

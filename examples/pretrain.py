@@ -46,6 +46,7 @@ def pretrain(hooks, data, folder, tokenizer, steps, length=64, width=64, save_ev
     # Without a cache, the model keeps the documents of a row apart by their position_ids.
     config = GPT2Config(n_positions=length, n_embd=width, n_layer=2, n_head=2, use_cache=False)
     model = GPT2LMHeadModel(config)
+    torch.manual_seed(rank)  # so that the ranks' dropout differs
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     parts = {"model": model, "optimizer": optimizer, "hooks": hooks}
     checkpoint = folder / "checkpoint.pt"
@@ -56,17 +57,19 @@ def pretrain(hooks, data, folder, tokenizer, steps, length=64, width=64, save_ev
 
     with hooks.loop(model=model, optimizers=[optimizer]) as loop:
         for batch in loop.iterations(islice(batches, max(steps - loop.run.iteration, 0))):
-            step = loop.run.step + 1
-            torch.manual_seed(step * STEP_ROWS + rank)  # for dropout
             loss = forward(**batch).loss
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             loop.log_metrics({"loss": loss})
-            if rank == 0 and (step % save_every == 0 or step == steps):
-                torch.save({name: part.state_dict() for name, part in parts.items()}, folder / "saving.pt")
-                (folder / "saving.pt").replace(checkpoint)
-                loop.log_checkpoint(checkpoint)
+            if loop.run.step % save_every == 0 or loop.run.step == steps:
+                loop.should_stop(sync=True)  # hands rank 0 the other ranks' generators and bookmarks
+                if rank == 0:
+                    torch.save(
+                        {name: part.state_dict() for name, part in parts.items()}, folder / "saving.pt"
+                    )
+                    (folder / "saving.pt").replace(checkpoint)
+                    loop.log_checkpoint(checkpoint)
 
 
 def main():

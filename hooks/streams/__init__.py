@@ -9,8 +9,8 @@ from ._options import StreamOptions
 from ._plugin import SourcePlugin
 
 if TYPE_CHECKING:
+    from ._outputs.ray_data import StreamDatasource as StreamDatasource
     from ._pieces import Piece, Source, naming_errors
-    from ._ray import StreamDatasource as StreamDatasource
     from ._stream import Stream, TorchStream, mix
     from ._tables import take_rows
 
@@ -32,7 +32,7 @@ _LAZY = {
     "Piece": "._pieces",
     "Source": "._pieces",
     "Stream": "._stream",
-    "StreamDatasource": "._ray",
+    "StreamDatasource": "._outputs.ray_data",
     "TorchStream": "._stream",
     "mix": "._stream",
     "naming_errors": "._pieces",

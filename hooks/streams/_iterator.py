@@ -1,124 +1,83 @@
 """The iterator over a stream: finds its start when first asked, and accounts for what it hands out."""
 
-from __future__ import annotations
-
 import threading
-from collections.abc import Callable, Generator, MutableMapping
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Generator
+from typing import Any
 
-from trainhooks import StateError
-
-from ._order import SourceRows
-from ._pace import Ledger
-from ._positions import PositionStore
-from ._sharing import Sharing
+from ._feed import Feed, Start
+from ._positions.pace import Ledger
+from ._positions.store import PositionStore
 from ._state import Position
-from ._step import Step
+from ._steps.source import SourceRows
 
-T = TypeVar("T")
-
-
-class Start(NamedTuple):
-    step: Step[SourceRows]
-    sharing: Sharing
-    position: Position
+Read = Callable[[Start], Generator[tuple[Any, Position], None, None]]
 
 
-class StreamIterator(Generic[T]):
+class StreamIterator:
     def __init__(
-        self,
-        store: PositionStore,
-        ledger: Ledger,
-        find_start: Callable[[], Start],
-        read: Callable[[Start], Generator[tuple[T, Position], None, None]],
-        on_end: Callable[[Start, bool], None],
+        self, feed: Feed, store: PositionStore, read: Read, idle_passes: list[int], *, counts: bool
     ) -> None:
-        self._store, self._ledger = store, ledger
-        self._find_start, self._read, self._on_end = find_start, read, on_end
+        self._feed = feed
+        self._store = store
+        self._read = read
+        self._idle_passes = idle_passes
+        self._counts = counts  # whether a pass outside a run counts as an epoch
+        self._ledger = Ledger(feed.signature, feed.per_step)
         self._lock = threading.RLock()
-        self._batches: Generator[tuple[T, Position], None, None] | None = None
+        self._batches: Generator[tuple[Any, Position], None, None] | None = None
         self._start: Start | None = None
-        self._early: list[T] = []  # the one batch that was taken before any epoch began
         store.iterators.add(self)
+        store.register(feed.signature)
 
-    def __iter__(self) -> StreamIterator[T]:
+    def __iter__(self) -> "StreamIterator":
         return self
 
-    def __next__(self) -> T:
+    def __next__(self) -> Any:
         with self._lock:
             try:
                 self._store.note_read(self._ledger)
                 if not self._ledger.open:
                     raise StopIteration
-                if self._early and self._store.training:
-                    self._redo_early_batch()
-                batch = self._advance()
+                return self._advance()
             except BaseException:
                 self.close()
                 raise
-            self._early = [batch] if self._ledger.handed_out == 1 and not self._store.in_run else []
-            return batch
 
-    def _advance(self) -> T:
+    def _advance(self) -> Any:
+        ledger = self._ledger
         if self._start is None:
-            self._start = self._find_start()
-        at = self._ledger.last or self._start.position
+            self._start = self._feed.find_start(self._store, self._idle_passes[0])
+            ledger.start = self._start.position
+            ledger.metrics = None if isinstance(self._start.step, SourceRows) else self._start.metrics
+        at = ledger.last or ledger.start
         if self._batches is None and not at.finished:
             self._batches = self._read(self._start._replace(position=at))
-        found = None if self._batches is None else next(self._batches, None)
-        if found is None:
-            self._store.note_end(self._ledger, self._start.position)
-            if self._ledger.handed_out or not self._start.position.batches:
-                self._on_end(self._start, not self._ledger.handed_out)
-            raise StopIteration
-        batch, after = found
-        self._ledger.hand_out(after)
-        return batch
-
-    def _redo_early_batch(self) -> None:
-        """Replace a prefetched batch that turns out to come from the wrong place.
-
-        A framework may take one batch from a stream without a length before it says whether the run
-        continues an epoch. It asks for the second before it trains on the first.
-        """
-        (early,) = self._early
-        start = self._find_start()
-        if start == self._start or start.position.finished:
-            return
-        self.suspend()
-        self._ledger.clear()
-        self._start = start
-        _overwrite(early, self._advance())
+        for batch, after in self._batches or ():
+            ledger.hand_out(batch, after)
+            return batch
+        self._store.note_end(ledger)
+        sharing = self._start.sharing
+        is_epoch = self._store.training or self._counts
+        if is_epoch and not at.batches and not (sharing.keep_all and sharing.rank):
+            needed = sharing.least_rows
+            lack = f"fewer than the {needed} rows that one step needs" if needed > 1 else "no rows"
+            raise ValueError(
+                f"Stream {ledger.signature.name!r} gives an empty epoch: it has {lack}. "
+                "Check its files, its filters and drop_last."
+            )
+        # Without a run nothing else counts epochs, and each must still be shuffled anew.
+        self._idle_passes[0] += self._counts and not self._store.in_run and bool(ledger.handed_out)
+        raise StopIteration
 
     def suspend(self) -> None:
         """End the threads and processes. Asking for another batch starts them again."""
         with self._lock:
-            batches, self._batches = self._batches, None
-            if batches is not None:
-                batches.close()
+            if self._batches is not None:
+                self._batches.close()
+            self._batches = None
 
     def close(self) -> None:
         self._ledger.open = False
-        self._early = []
         self.suspend()
 
-    def __del__(self) -> None:
-        self.close()
-
-
-def _overwrite(batch: Any, right: Any) -> None:
-    if isinstance(batch, MutableMapping):
-        batch.clear()
-        batch.update(right)
-    elif isinstance(batch, list):
-        batch[:] = right
-    elif isinstance(batch, tuple):
-        for part, right_part in zip(batch, right, strict=True):
-            _overwrite(part, right_part)
-    elif hasattr(batch, "set_"):  # a tensor
-        batch.set_(right)
-    else:
-        raise StateError(
-            "A batch was prefetched before this run said where it starts, and must be replaced. "
-            f"Make the transform return a dict, a list or tensors, not a {type(batch).__name__}."
-        )
+    __del__ = close

@@ -1,84 +1,51 @@
-"""The options of `read_dataset` that every stream has, checked."""
+"""The options of `read_dataset` that every stream has."""
 
-from __future__ import annotations
-
-import difflib
-import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
-from typing import Any, ClassVar, Self
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Self
 
 from trainhooks import ConfigError
+from trainhooks.support import Count, Rule, Text, Whole, check_options
 
-
-def _are_names(value: Any) -> bool:
-    is_list = isinstance(value, Sequence) and not isinstance(value, str)
-    return is_list and all(isinstance(name, str) for name in value) and 0 < len(set(value)) == len(value)
-
-
-_KINDS = {
-    bool: (lambda value: isinstance(value, bool), "True or False"),
-    str: (lambda value: isinstance(value, str) and value != "", "a string that is not empty"),
-    list: (_are_names, "a list of distinct column names"),
-    dict: (lambda value: isinstance(value, Mapping), "a dict"),
-}
+Names = Annotated[
+    Sequence[str], Rule(lambda names: 0 < len(set(names)) == len(names), "a list of distinct column names")
+]
 
 
 @dataclass(frozen=True)
 class StreamOptions:
     """A source with options of its own adds them as fields of a subclass, which is a frozen dataclass too.
 
-    `checks` says what an option must be: `bool`, `str`, `list` (of column names), `dict`, the least whole
-    number allowed, or a pair of a test and the words for what passes it. `aliases` maps what other
-    libraries call an option to its name here. A field with `repr=False` is never quoted in an error.
+    Each is checked against its annotation, and against its rule in `checks` if it has one. `aliases` maps
+    what other libraries call an option to its name here.
     """
 
-    batch_size: int | None = None
+    batch_size: Count | None = None
     shuffle: bool = False
-    seed: int = 0
-    columns: Sequence[str] | None = None
-    name: str | None = None
-    shuffle_window: int | None = None
+    seed: Whole = 0
+    columns: Names | None = None
+    name: Text | None = None
+    shuffle_window: Count | None = None
     drop_last: bool = False
 
-    checks: ClassVar[dict[str, Any]] = {
-        "batch_size": 1,
-        "shuffle": bool,
-        "seed": 0,
-        "columns": list,
-        "name": str,
-        "shuffle_window": 1,
-        "drop_last": bool,
-    }
     aliases: ClassVar[dict[str, str]] = {"buffer_size": "shuffle_window"}
+    checks: ClassVar[dict[str, Any]] = {}
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
         """Check the hook's `options`. An option that is None keeps its default."""
-        shown = {option.name: option.repr for option in fields(cls)}
-        values = {}
-        for name, value in given.items():
-            if name not in shown:
-                nearest = cls.aliases.get(name) or next(iter(difflib.get_close_matches(name, shown, 1)), None)
-                hint = f"Did you mean {nearest!r}?" if nearest else f"Its options are {', '.join(shown)}."
-                raise ConfigError(f"read_dataset has no option {name!r}. {hint}")
-            if value is not None:
-                values[name] = checked(name, value, cls.checks.get(name), shown=shown[name])
-        options = cls(**values)
+        for name in given.keys() & cls.aliases.keys():
+            raise ConfigError(f"read_dataset has no option {name!r}. Did you mean {cls.aliases[name]!r}?")
+        unset = {name for name in cls.__dataclass_fields__ if given.get(name) is None}
+        options = cls(
+            **check_options("read_dataset", cls, {k: v for k, v in given.items() if k not in unset})
+        )
+        for name in cls.checks.keys() - unset:
+            check = cls.checks[name]
+            if isinstance(check, int):
+                check = check.__le__, f"a whole number of {check} or more"
+            if isinstance(check, tuple) and not check[0](getattr(options, name)):
+                raise ConfigError(f"read_dataset: {name!r} must be {check[1]}")
         if options.shuffle_window and not options.shuffle:
             raise ConfigError("shuffle_window has no effect without shuffle=True.")
         return options
-
-
-def checked(name: str, value: Any, check: Any, *, shown: bool = True) -> Any:
-    if check is None:
-        return value
-    if isinstance(check, int):
-        if isinstance(value, bool) or not hasattr(value, "__index__") or value < check:
-            raise ConfigError(f"{name} must be a whole number of at least {check}, not {value!r}.")
-        return operator.index(value)
-    accepts, wanted = _KINDS.get(check, check)
-    if not accepts(value):
-        found = repr(value) if shown else f"a {type(value).__name__}"
-        raise ConfigError(f"{name} must be {wanted}, not {found}.")
-    return check(value) if check in (list, dict) else value

@@ -9,7 +9,7 @@ from trainhooks import Run, hookimpl
 
 from . import _state
 from ._options import StreamOptions
-from ._positions import PositionStore
+from ._positions.store import PositionStore
 
 if TYPE_CHECKING:
     from ._pieces import Source
@@ -26,7 +26,7 @@ class SourcePlugin:
 
     def stream(self, source: Source, options: StreamOptions) -> Stream:
         """A stream of the source's rows, whose position is part of this plugin's state."""
-        from ._order import SourceRows
+        from ._steps.source import SourceRows
         from ._stream import Stream
 
         return Stream(SourceRows(source, options), options, self._positions)
@@ -45,6 +45,10 @@ class SourcePlugin:
         self._positions.finish_iteration()
 
     @hookimpl(tryfirst=True)
+    def on_batch_start(self, batch: Any) -> None:
+        self._positions.start_step(batch)
+
+    @hookimpl(tryfirst=True)
     def on_epoch_end(self) -> None:
         self._positions.end_epoch()
 
@@ -53,7 +57,7 @@ class SourcePlugin:
         self._positions.end_run()
 
     def state_dict(self) -> dict[str, Any]:
-        return _state.dump(*self._positions.save())
+        return _state.dump(self._positions.save())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._positions.restore(*_state.load(state))
+        self._positions.restore(_state.load(state))

@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 import math
-import numbers
 import pickle
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
-from typing import TYPE_CHECKING, Any, Literal
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import cloudpickle
 import pyarrow as pa
 
 from trainhooks import ConfigError, require_extra
+from trainhooks.support import Count, Rule, Text, Whole, checked
 
-from ._feed import Feed, Layout
-from ._iterator import Start
-from ._mix import Mix
-from ._options import StreamOptions, checked
-from ._order import SourceRows
-from ._pack import Pack
-from ._positions import PositionStore
+from ._feed import Feed, Start
+from ._iterator import StreamIterator
+from ._options import StreamOptions
+from ._positions.store import PositionStore
 from ._state import Position
-from ._step import Step
-from ._tokens import Encoder
+from ._steps.mix import Mix
+from ._steps.pack import Pack
+from ._steps.source import SourceRows
+from ._steps.step import Step
+from ._steps.tokens import Encoder
 
 if TYPE_CHECKING:
     import ray.data
@@ -31,53 +33,64 @@ if TYPE_CHECKING:
 DEFAULT_BATCH_SIZE = 4096
 DEFAULT_PACKED_BATCH_SIZE = 64
 
-
-class _PicklesFunctions:
-    """Pickles lambdas and closures too, as datasets and transforms are full of them."""
-
-    def __getstate__(self) -> tuple[dict[str, Any], bytes]:
-        # These two must stay shared with whatever else is in the same pickle.
-        shared = {
-            name: value for name, value in vars(self).items() if isinstance(value, PositionStore | Stream)
-        }
-        return shared, cloudpickle.dumps({name: vars(self)[name] for name in vars(self).keys() - shared})
-
-    def __setstate__(self, state: tuple[dict[str, Any], bytes]) -> None:
-        vars(self).update(state[0], **pickle.loads(state[1]))
+VirtualRanks = Annotated[int, Rule(lambda count: 1 <= count <= 4096, "a whole number from 1 to 4096")]
 
 
-class Stream(_PicklesFunctions):
-    """A description of data to read. Iterating it gives this rank's batches as `pyarrow.Table`s."""
+class _Batches:
+    """What a stream and its tensors have in common."""
 
-    def __init__(self, step: Step[SourceRows], options: StreamOptions, store: PositionStore) -> None:
-        self._step, self._options, self._store = step, options, store
-        default = DEFAULT_PACKED_BATCH_SIZE if self._packed else DEFAULT_BATCH_SIZE
-        self._layout = Layout(options.batch_size or default)
-        self._idle_passes = 0
-        store.register(self._feed().signature)
+    resumes_itself = True
 
-    def __repr__(self) -> str:
-        rows = "endless" if self._step.endless else "unknown" if self._step.rows is None else self._step.rows
-        return f"<Stream {self._feed().signature.name!r}: {rows} rows>"
-
-    def __iter__(self) -> Iterator[pa.Table]:
-        feed = self._feed()
-        return feed.iterator(feed.tables)
+    def __init__(self, feed: Feed, store: PositionStore, idle_passes: list[int]) -> None:
+        self._feed = feed
+        self._store = store
+        self._idle_passes = idle_passes  # the number finished outside any run, shared with `to_torch()`
+        store.register(feed.signature)
 
     def __len__(self) -> int:
         """This rank's batches in a whole pass. Raises TypeError where that is not certain."""
-        return self._feed().length()
+        return self._feed.length(self._store)
 
     def __bool__(self) -> bool:
         return True
 
+    def __repr__(self) -> str:
+        rows = (
+            "endless"
+            if self._feed.step.endless
+            else "unknown"
+            if self._feed.rows is None
+            else self._feed.rows
+        )
+        return f"<{type(self).__name__} {self._feed.signature.name!r}: {rows} rows>"
+
+    def __getstate__(self) -> tuple[PositionStore, bytes]:
+        """Pickles lambdas and closures too. The store must stay shared with the rest of the same pickle."""
+        return self._store, cloudpickle.dumps({**vars(self), "_store": None})
+
+    def __setstate__(self, state: tuple[PositionStore, bytes]) -> None:
+        vars(self).update(pickle.loads(state[1]), _store=state[0])
+
+
+class Stream(_Batches):
+    """A description of data to read. Iterating it gives this rank's batches as `pyarrow.Table`s."""
+
+    def __init__(self, step: Step[SourceRows], options: StreamOptions, store: PositionStore) -> None:
+        self._step = step
+        default = DEFAULT_PACKED_BATCH_SIZE if _packed_length(step) else DEFAULT_BATCH_SIZE
+        super().__init__(Feed(step, options, options.batch_size or default), store, [0])
+
+    def __iter__(self) -> Iterator[pa.Table]:
+        return StreamIterator(self._feed, self._store, Start.tables, self._idle_passes, counts=False)
+
+    @checked
     def pack(
         self,
         tokenizer: Any = None,
         *,
-        length: int,
-        column: str = "text",
-        eos: int | Literal[False] | None = None,
+        length: Count,
+        column: Text | None = None,
+        eos: Whole | Literal[False] | None = None,
     ) -> Stream:
         """Join the documents, each followed by `eos`, and cut them into rows of exactly `length` tokens.
 
@@ -85,27 +98,32 @@ class Stream(_PicklesFunctions):
             tokenizer: A loaded tokenizer, or a function from a list of texts to lists of ids. Without
                 one, `column` holds lists of ids.
             length: The tokens in each row's `input_ids`, `labels` and `position_ids`.
-            column: The column of documents.
+            column: The column of documents: by default `"text"`, or `"input_ids"` if there is only that.
             eos: The id that ends a document: by default the tokenizer's, and none if it is `False`.
         """
-        if self._packed:
+        if _packed_length(self._step):
             raise ConfigError("This stream is packed already. Pack either before you mix, or afterwards.")
-        length, column = checked("length", length, 1), checked("column", column, str)
-        documents = self._step.over(source.only(column) for source in self._step.sources)
-        step = Pack(documents, Encoder(tokenizer, column, eos), length)
-        self._store.unregister(self._feed().signature)
-        return Stream(step, self._options, self._store)
+        schema = self._step.sources[0].source.schema
+        names = schema.names if schema and tokenizer is None else ()
+        default = "input_ids" if "input_ids" in names and "text" not in names else "text"
+        encoder = Encoder(tokenizer, column or default, eos)
+        self._retire()
+        return Stream(
+            Pack(_as_documents(self._step, encoder, length), encoder, length), self._feed.options, self._store
+        )
 
+    @checked
     def to_torch(
         self,
         transform: Callable[[dict[str, Any]], Any] | None = None,
         *,
-        workers: int = 0,
-        batch_size: int | None = None,
-        virtual_ranks: int | None = None,
-        rank: int | None = None,
-        world_size: int | None = None,
+        workers: Whole = 0,
+        batch_size: Count | None = None,
+        virtual_ranks: VirtualRanks | None = None,
+        rank: Whole | None = None,
+        world_size: Count | None = None,
         keep_all: bool = False,
+        per_step: Count | None = None,
     ) -> TorchStream:
         """Batches as dicts of tensors, to hand to a training loop as they are.
 
@@ -118,19 +136,20 @@ class Stream(_PicklesFunctions):
             rank: With `world_size`, the data-parallel place of this process, where it is not the run's.
             world_size: The number of data-parallel ranks.
             keep_all: Give every row once, for an evaluation, even if ranks then differ by a batch.
+            per_step: The batches that each training step takes, if your own code stands in between.
         """
-        batch_size = self._options.batch_size if batch_size is None else batch_size
+        feed = self._feed
+        batch_size = batch_size or feed.options.batch_size
         if batch_size is None:
             raise ConfigError("to_torch() needs a batch size: pass batch_size= to it or to read_dataset.")
-        if transform is not None and not callable(transform):
-            raise ConfigError(f"transform must be a function that takes a batch, not {transform!r}.")
         if keep_all and self._step.endless:
             raise ConfigError("keep_all=True needs a stream that ends, and a mix does not.")
-        layout = Layout.checked(batch_size, virtual_ranks, rank, world_size, keep_all)
-        workers = checked("workers", workers, 0)
-        self._store.unregister(self._feed().signature)
-        self._store.register(self._feed(layout).signature)
-        return TorchStream(self, layout, transform, workers)
+        place = None if rank is None or world_size is None else (rank, world_size)
+        if (rank, world_size) != (None, None) and not (place and place[0] < place[1]):
+            raise ConfigError("Give both rank and world_size, or neither. rank must be less than world_size.")
+        self._retire()
+        feed = Feed(feed.step, feed.options, batch_size, virtual_ranks, place, keep_all, per_step)
+        return TorchStream(feed, self, transform, workers)
 
     def to_ray(self) -> ray.data.Dataset:
         """All rows, whatever the rank, as a Ray dataset that the cluster's workers read."""
@@ -138,24 +157,45 @@ class Stream(_PicklesFunctions):
         if not isinstance(step, SourceRows):
             raise ConfigError("A mixed or packed stream cannot go to Ray. Call to_ray() on its sources.")
         require_extra("ray", "ray")
-        from ._ray import to_ray
+        from ._outputs.ray_data import to_ray
 
-        return to_ray(step.opened(step.order(1), 1), self._layout.batch_size)
+        return to_ray(step.opened(step.order(1), 1), self._feed.batch_size)
 
-    @property
-    def _packed(self) -> bool:
-        return any(source.column for source in self._step.sources)
-
-    def _feed(self, layout: Layout | None = None) -> Feed:
-        return Feed(self._step, self._options, self._store, layout or self._layout, self._idle_passes)
+    def _retire(self) -> None:
+        """This stream has only served to make another, so no saved position is waiting for it."""
+        self._store.known = [one for one in self._store.known if one != self._feed.signature]
 
 
+def _packed_length(step: Step[SourceRows] | None) -> int | None:
+    if isinstance(step, Mix):
+        return _packed_length(next(iter(step.parts.values())))
+    return step.length if isinstance(step, Pack) else None
+
+
+def _as_documents(step: Step[SourceRows], encoder: Encoder, length: int) -> Step[SourceRows]:
+    """The step over only the columns to pack."""
+    sources = [
+        replace(rows, source=rows.source.for_packing(length, encoder.eos), columns=encoder.columns)
+        for rows in step.sources
+    ]
+    for rows in sources:
+        if rows.source.schema:
+            rows.chosen(rows.source.schema.empty_table())
+    step = step.over(iter(sources))
+    if isinstance(step, Mix):
+        return replace(
+            step, unused={name: _as_documents(one, encoder, length) for name, one in step.unused.items()}
+        )
+    return step
+
+
+@checked
 def mix(
     streams: Iterable[Stream],
     weights: Iterable[float] | None = None,
     *,
-    seed: int = 0,
-    name: str | None = None,
+    seed: Whole = 0,
+    name: Text | None = None,
 ) -> Stream:
     """A stream without end that draws on the others. One that runs out starts its next pass.
 
@@ -165,56 +205,43 @@ def mix(
         seed: Decides the order in which the streams take their turns.
         name: The name of the position, which is saved by the plugin that made the first stream.
     """
-    given = (
-        list(streams) if isinstance(streams, Iterable) and not isinstance(streams, _PicklesFunctions) else []
-    )
+    given = [] if isinstance(streams, _Batches) else list(streams)
     if not given or not all(isinstance(stream, Stream) for stream in given):
         raise ConfigError("mix() takes a list of streams from read_dataset or pack. Call to_torch() last.")
-    shares = [1.0] * len(given) if weights is None else list(weights) if isinstance(weights, Iterable) else []
-    valid = all(isinstance(share, numbers.Real) and 0 <= float(share) < math.inf for share in shares)
-    if len(shares) != len(given) or not valid or not any(shares):
+    shares = [1.0] * len(given) if weights is None else list(map(float, weights))
+    if len(shares) != len(given) or not any(shares) or not all(0 <= share < math.inf for share in shares):
         raise ConfigError(
             f"weights must be {len(given)} numbers, one for each stream, that are not negative and not "
             f"all 0, not {weights!r}."
         )
-    parts = tuple(stream._step for stream, share in zip(given, shares, strict=True) if share)
-    if len({stream._packed and _length(stream._step) for stream in given}) > 1:
+    if len({_packed_length(stream._step) for stream in given}) > 1:
         raise ConfigError("Pack all the streams of a mix to the same length, or none of them.")
+    parts: dict[str, Step[SourceRows]] = {}
+    unused: dict[str, Step[SourceRows]] = {}
+    uses: Counter[str] = Counter()
+    for stream, share in zip(given, shares, strict=True):
+        # Streams without a name, or with the same one, are known by their places.
+        own = stream._feed.options.name or ""
+        uses[own] += 1
+        (parts if share else unused)[own if own and uses[own] == 1 else f"{own}#{uses[own]}"] = stream._step
     # Rounded, so that [7, 3] and [0.7, 0.3] are the same mix.
-    total = math.fsum(shares)
-    step = Mix(
-        parts, tuple(float(f"{share / total:.14g}") for share in shares if share), checked("seed", seed, 0)
-    )
-    name = None if name is None else checked("name", name, str)
-    return Stream(
-        step, StreamOptions(given[0]._options.batch_size, seed=step.seed, name=name), given[0]._store
-    )
+    rounded = [float(f"{share / math.fsum(shares):.14g}") for share in shares if share]
+    options = StreamOptions(given[0]._feed.options.batch_size, seed=seed, name=name)
+    return Stream(Mix(name or "default", parts, [(0, rounded)], seed, unused), options, given[0]._store)
 
 
-def _length(step: Step[SourceRows]) -> int:
-    return _length(step.parts[0]) if isinstance(step, Mix) else int(step.settings["length"])
-
-
-class TorchStream(_PicklesFunctions):
+class TorchStream(_Batches):
     """A stream's batches as dicts of tensors. It takes the place of a `DataLoader`."""
 
     def __init__(
-        self, stream: Stream, layout: Layout, transform: Callable[[dict[str, Any]], Any] | None, workers: int
+        self, feed: Feed, stream: Stream, transform: Callable[[dict[str, Any]], Any] | None, workers: int
     ) -> None:
-        self._stream, self._layout, self._transform, self._workers = stream, layout, transform, workers
-
-    def __repr__(self) -> str:
-        return f"{self._stream!r}.to_torch()"
+        super().__init__(feed, stream._store, stream._idle_passes)
+        self._transform = transform
+        self._workers = workers
 
     def __iter__(self) -> Iterator[Any]:
-        return self._stream._feed(self._layout).iterator(self._batches, self._count_idle_pass)
-
-    def __len__(self) -> int:
-        """This rank's batches in a whole pass. Raises TypeError where that is not certain."""
-        return self._stream._feed(self._layout).length()
-
-    def __bool__(self) -> bool:
-        return True
+        return StreamIterator(self._feed, self._store, self._batches, self._idle_passes, counts=True)
 
     def __getitem__(self, index: object) -> Any:
         raise TypeError(
@@ -222,23 +249,19 @@ class TorchStream(_PicklesFunctions):
             "one. If your trainer builds its own DataLoader, attach its adapter or override that method."
         )
 
-    def _count_idle_pass(self) -> None:
-        # Without a run nothing else counts epochs, and each must still be shuffled anew.
-        self._stream._idle_passes += 1
-
     def _batches(self, start: Start) -> Generator[tuple[Any, Position], None, None]:
-        from ._tensors import Converter, pinned
-        from ._workers import in_workers
+        from ._outputs.tensors import Converter, pinned
+        from ._outputs.workers import in_workers
 
         convert = Converter(self._transform)
-        with closing(Feed.tables(start)) as tables:
+        with closing(start.slices()) as slices:
             if self._workers:
                 batches = in_workers(
-                    tables, convert, self._workers, self._stream._options.seed, start.sharing.rank
+                    slices, convert, self._workers, self._feed.options.seed, start.sharing.rank
                 )
             else:
                 # On the caller's thread, so that a transform's random numbers do not race with training's.
-                batches = ((convert(table), position) for table, position in tables)
+                batches = ((convert(rows), position) for rows, position in slices)
             with closing(batches):
                 for batch, position in batches:
                     yield pinned(batch), position

@@ -1,10 +1,8 @@
 """Cutting, joining and reordering Arrow tables."""
 
-from __future__ import annotations
-
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +15,16 @@ def is_list(kind: pa.DataType) -> bool:
     return isinstance(kind, _LISTS)
 
 
-def concat(tables: Sequence[pa.Table]) -> pa.Table:
+class Slice(NamedTuple):
+    """Rows of a table. It is far cheaper to make than Arrow's own."""
+
+    table: pa.Table
+    start: int
+    size: int
+
+
+def concat(slices: Sequence[Slice]) -> pa.Table:
+    tables = [table.slice(start, size) for table, start, size in slices]
     if len(tables) == 1:
         return tables[0]
     try:
@@ -30,28 +37,14 @@ def concat(tables: Sequence[pa.Table]) -> pa.Table:
         ) from error
 
 
-def rebatch(tables: Iterable[pa.Table], size: int) -> Iterator[pa.Table]:
-    """Tables of exactly `size` rows, and then what is left."""
-    held: list[pa.Table] = []
-    missing = size
-    for table in tables:
-        start, rows = 0, table.num_rows
-        while rows - start >= missing:
-            yield concat([*held, table.slice(start, missing)])
-            held, start, missing = [], start + missing, size
-        if start < rows:
-            held.append(table.slice(start))
-            missing -= rows - start
-    if held:
-        yield concat(held)
-
-
 def take_rows(table: pa.Table, indices: np.ndarray[Any, Any]) -> pa.Table:
     """`table.take(indices)`, for tables of any size.
 
     Arrow's own first joins all of a column's chunks, which copies the whole table for a few rows
     and overflows past 2 GB of text.
     """
+    if "dictionary<" in str(table.schema.types):
+        table = table.cast(pa.schema(map(widened, table.schema), table.schema.metadata))
     if 4 * len(indices) >= table.num_rows and table.get_total_buffer_size() < 1 << 30:
         return pa.table([_take(column, indices) for column in table.columns], schema=table.schema)
     batches = table.to_batches()
@@ -61,13 +54,24 @@ def take_rows(table: pa.Table, indices: np.ndarray[Any, Any]) -> pa.Table:
     return pa.concat_tables(parts)
 
 
+def widened(field: pa.Field) -> pa.Field:
+    """Joining chunks merges their categories, which may be more than their small indices can number."""
+    kind = field.type
+    if isinstance(kind, pa.DictionaryType) and kind.index_type.bit_width < 32:
+        return field.with_type(pa.dictionary(pa.int32(), kind.value_type, kind.ordered))
+    if isinstance(kind, pa.StructType):
+        return field.with_type(pa.struct(map(widened, kind)))
+    return field.with_type(pa.list_(widened(kind.value_field))) if isinstance(kind, pa.ListType) else field
+
+
 def _take(column: pa.ChunkedArray, indices: np.ndarray[Any, Any]) -> Any:
     """Arrow takes a list's numbers one by one. Seen as bytes, a row is one copy, which is far faster."""
     kind = column.type
     if not isinstance(kind, pa.ListType) or kind.value_type not in _NUMBERS or column.null_count:
         return column.take(indices)
     lists = column.combine_chunks()
-    numbers, width = lists.values, kind.value_type.byte_width
+    numbers = lists.values
+    width = kind.value_type.byte_width
     if numbers.null_count or not len(numbers):
         return lists.take(indices)
     starts = pa.py_buffer((lists.offsets.to_numpy().astype(np.int64) + numbers.offset) * width)

@@ -65,7 +65,8 @@ def as_rows(batch):
 
 def train(build, steps=None, *, state=None, rank=0, ranks=1, plugins=(), **options):
     """One rank's rows in each step, and its state after each. `build` is given `read_dataset`."""
-    hooks, seen, states = Hooks([Memory(), *plugins]), [], []
+    # Saving the generators after each step would take most of the time.
+    hooks, seen, states = Hooks([Memory(), *plugins], exact_resume=False), [], []
     batches = build(hooks.read_dataset).to_torch(as_rows, **options)
     if state:
         hooks.load_state_dict(state)

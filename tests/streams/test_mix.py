@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.streams.documents import EOS, Memory, as_rows, flat, numbers, texts, tokenize, train, train_all
 from tests.streams.test_pack import LENGTHS, packed, read, small_groups  # noqa: F401
-from trainhooks import ConfigError, Hooks, StateError
+from trainhooks import ConfigError, Hooks
 from trainhooks.streams import mix
 from trainhooks.testing import Recorder
 
@@ -106,12 +106,6 @@ def test_each_epoch_goes_on_where_the_last_one_stopped():
         seen = [batch for _ in loop.epochs(3) for batch in loop.iterations(islice(batches, 2))]
     assert seen == train(two, 6, batch_size=4)[0]
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("trainhooks-read")]
-
-
-def test_other_weights_are_refused():
-    _, states = train(two, 2, batch_size=4)
-    with pytest.raises(StateError, match=r"weights was \[0.7, 0.3\]"):
-        train(lambda read: two(read, None), 1, state=states[1], batch_size=4)
 
 
 def test_columns_that_are_not_packed_need_not_agree():

@@ -98,16 +98,18 @@ def test_ranks_and_resumes_lose_and_repeat_no_row(
 
 @pytest.mark.parametrize("counted", [True, False])
 def test_the_remainder_is_shared_out_or_reported(tmp_path, caplog, counted):
-    def sizes(rows, **options):
+    def sizes(rows, batch_size=4, **options):
         source = write_shards(tmp_path / str(rows), [rows])
         source = source if counted else streamed(source).filter(bool)
-        runs = [train(source, batch_size=4, rank=rank, ranks=3, **options)[0] for rank in range(3)]
+        runs = [train(source, batch_size=batch_size, rank=rank, ranks=3, **options)[0] for rank in range(3)]
         return [[len(batch) for batch in run] for run in runs]
 
     with caplog.at_level(logging.INFO, "trainhooks"):
         assert sizes(17) == [[4, 2], [4, 2], [4, 1]]
         assert "left out" not in caplog.text
-        assert sizes(14) == [[4]] * 3
+        assert sizes(14) == ([[3, 2], [2, 3], [2, 2]] if counted else [[3, 3], [2, 2], [2, 2]])
+        assert "left out" not in caplog.text
+        assert sizes(14, batch_size=1) == [[1] * 4] * 3
         assert "rows=2" in caplog.text
         assert sizes(17, drop_last=True) == [[4]] * 3
         assert "rows=5" in caplog.text
@@ -164,7 +166,7 @@ def test_state_is_refused_when_only_the_validation_stream_matches_it(tmp_path):
         list(loop.iterations(hooks.read_dataset(data, batch_size=4, shuffle=True)))
 
 
-@pytest.mark.parametrize("state", [{"version": 2, "streams": {}}, {"version": 1, "streams": {"a": {}}}, {}])
+@pytest.mark.parametrize("state", [{"version": 3, "streams": {}}, {"version": 1, "streams": {"a": {}}}, {}])
 def test_unreadable_state_is_refused(state):
     with pytest.raises(StateError):
         HuggingFace().load_state_dict(state)

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from tests.streams.documents import EOS, Memory, flat, in_pieces, texts, tokenize, train
 from tests.support.gpt2 import gpt2_folder
 from trainhooks import ConfigError, Hooks, StateError
-from trainhooks.streams import _pack
+from trainhooks.streams import mix
+from trainhooks.streams._steps import pack
 
 LENGTHS = st.lists(st.just(0) | st.integers(0, 6) | st.integers(20, 90), min_size=1, max_size=25)
 
@@ -36,7 +37,7 @@ def read(pieces, **options):
 @pytest.fixture(autouse=True, scope="module")
 def small_groups():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_pack, "GROUP_SIZES", (10, 60))
+        patch.setattr(pack, "GROUP_SIZES", (10, 60))
         yield
 
 
@@ -83,6 +84,36 @@ def test_the_tensors_are_int64_and_survive_a_pickle():
         "labels": [[-100, 2, 3, 0, -100], [-100, 5, 6, 7, 0]],
         "position_ids": [[0, 1, 2, 3, 0], [0, 1, 2, 3, 4]],
     }
+
+
+def test_a_loss_mask_is_packed_with_the_ids_also_beside_a_source_without_one():
+    chats = [[{"input_ids": [11, 12, 13, 14], "labels": [-100, -100, 13, 14]}]]
+    plain = [[{"input_ids": [21, 22, 23, 24]}]]
+
+    def build(read):
+        return mix([read(chats), read(plain)]).pack(length=3, column="input_ids", eos=EOS)
+
+    seen, states = train(build, 10, batch_size=1)
+    ids, labels = (flat(row[at] for row in flat(seen)) for at in (0, 1))
+    assert {11, 21} < set(ids)
+    assert labels == [-100 if one in (11, 12, 21) else one for one in ids]
+    assert train(build, 8, state=states[1], batch_size=1)[0] == seen[2:]
+
+
+def test_labels_that_are_no_mask_are_left_out_or_refused():
+    def labels(row, tokenizer=None):
+        return train(lambda read: read([[row]]).pack(tokenizer, length=3, eos=EOS), batch_size=1)[0][0][0][1]
+
+    assert labels({"text": [1, 2], "labels": 7}) == [-100, 2, EOS]
+    assert labels({"text": "1 2", "labels": [7]}, tokenize) == [-100, 2, EOS]
+    with pytest.raises(ValueError, match="'labels' must be as long"):
+        labels({"text": [1, 2], "labels": [7]})
+
+
+def test_a_mix_without_any_token_is_an_error_and_not_a_wait(monkeypatch):
+    monkeypatch.setattr(pack, "MOST_EMPTY_GROUPS", 20)
+    with pytest.raises(ValueError, match="give no token"):
+        train(lambda read: mix([read(texts([0, 0], 2))]).pack(tokenize, length=3, eos=False), 1, batch_size=1)
 
 
 TEXTS = ["Hello, world!", "", "caf\xe9 \U0001f642 " * 40, "The end."]
@@ -161,7 +192,7 @@ def test_a_function_is_known_by_its_ids_and_its_vocabulary_and_not_by_its_code()
     [
         (["1"], {"tokenizer": "gpt2"}, ConfigError, "loaded tokenizer"),
         (["1"], {"eos": None}, ConfigError, "eos="),
-        (["1"], {"length": 0}, ConfigError, "length must be"),
+        (["1"], {"length": 0}, ConfigError, "'length' must be"),
         (["1"], {"column": "body"}, ConfigError, r"no column 'body'.*\['text'\]"),
         (["1"], {"tokenizer": None}, ValueError, "Give a tokenizer"),
         ([[1]], {}, ValueError, "leave the tokenizer out"),

@@ -42,4 +42,4 @@ def test_two_ranks_then_one_then_four_see_the_same_rows_in_every_step(jobs):
 
 def test_the_first_rank_saves_the_others_bookmarks_from_their_last_agreement(jobs):
     saved = torch.load(jobs / "two-ranks.pt")["hooks"]["plugins"]["huggingface"]["streams"]["default"]
-    assert [rows for rows, _ in saved["shares"]] == [23, 20] * 4
+    assert [rows for rows, *_ in saved["shares"]] == [23] * 8

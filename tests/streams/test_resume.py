@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from itertools import islice
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from tests.streams.jobs import Job, Model, run_lightning
 from tests.support.plugins import Act
 from tests.support.processes import call_forked, call_on_ranks
 from tests.support.versions import steps_leftover_gradients
-from trainhooks import Hooks
+from trainhooks import Hooks, StateError
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -120,16 +121,16 @@ def test_a_second_lightning_fit_starts_over(tmp_path):
     assert models[0].seen == models[1].seen
 
 
-def test_a_prefetched_tuple_is_replaced_too(tmp_path):
+def test_a_batch_that_was_read_too_early_from_another_place_is_refused(tmp_path):
     hooks = Hooks(["huggingface"])
-    stream = hooks.read_dataset(write_shards(tmp_path, [20]), batch_size=4, shuffle=True)
-    batches = stream.to_torch(lambda batch: (batch["id"], batch["text"]))
-    first_pass = list(batches)
-    prefetched = next(iterator := iter(batches))  # from the second pass, but a run starts with the first
+    batches = hooks.read_dataset(write_shards(tmp_path, [20]), batch_size=4, shuffle=True).to_torch()
     with hooks.loop() as loop:
-        loop.start_epoch()
-        assert next(iterator)[1] == first_pass[1][1]
-    assert (prefetched[0].tolist(), prefetched[1]) == (first_pass[0][0].tolist(), first_pass[0][1])
+        for _ in loop.epochs(1):
+            list(loop.iterations(islice(batches, 2)))
+    hooks.load_state_dict(hooks.state_dict())
+    next(early := iter(batches))  # goes on with the first pass, though that epoch is over
+    with pytest.raises(StateError, match="before the epoch began"), hooks.loop() as loop:
+        list(loop.iterations(early))
 
 
 def legs(unbroken, stops):

@@ -3,7 +3,8 @@ import pyarrow as pa
 import pytest
 
 from trainhooks.streams import take_rows
-from trainhooks.streams._tensors import Converter
+from trainhooks.streams._outputs.tensors import Converter
+from trainhooks.streams._tables import Slice
 
 ROWS = [[9], [1, 2], [], [3], [4, 5, 6]]
 
@@ -24,4 +25,18 @@ def test_take_rows_gives_what_arrow_gives_for_sliced_lists(kind, rows, indices):
 def test_a_slice_of_nested_lists_becomes_tensors(inner, size):
     rows = [[[0], [0]], inner, inner[::-1]]
     table = pa.table({"x": pa.array(rows, pa.list_(pa.list_(pa.int64()), size))})
-    assert [[part.tolist() for part in row] for row in Converter(None)(table.slice(1))["x"]] == rows[1:]
+    assert [[part.tolist() for part in row] for row in Converter(None)([Slice(table, 1, 2)])["x"]] == rows[1:]
+
+
+@pytest.mark.parametrize("nest", [lambda one: one, lambda one: pa.StructArray.from_arrays([one], ["inner"])])
+@pytest.mark.parametrize("kind", [str, int])
+def test_chunks_with_categories_of_their_own_can_be_reordered_and_converted(nest, kind):
+    def shard(first):
+        values = pa.array(map(kind, range(first, first + 100)))
+        return pa.table(
+            {"shop": nest(pa.DictionaryArray.from_arrays(pa.array(range(100), pa.int8()), values))}
+        )
+
+    table = pa.concat_tables(map(shard, (0, 100, 200)))
+    assert take_rows(table, np.arange(300)[::-1]).to_pylist() == table.to_pylist()[::-1]
+    assert list(Converter(None)([Slice(table, 0, 300)])["shop"]) == table["shop"].to_pylist()

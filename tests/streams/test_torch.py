@@ -13,7 +13,7 @@ import torch
 
 from tests.streams.data import read, streamed, write_shards
 from trainhooks import ConfigError, Hooks
-from trainhooks.streams._background import THREAD_NAME, Background
+from trainhooks.streams._threads import THREAD_NAME, chain_ahead
 
 
 def first_batch(columns, features=None):
@@ -150,9 +150,9 @@ def test_reading_ahead_stops_at_its_bound():
     def items():
         while True:
             made.append(1)
-            yield 1 << 20
+            yield 1
 
-    reader = Background(items(), int, limit=3 << 20)
+    reader = chain_ahead([items()], depth=3)
     for taken in range(1, 4):
         next(reader)
         while len(made) < taken + 3:

@@ -13,7 +13,7 @@ from tests.streams.test_pack import read, small_groups  # noqa: F401
 from trainhooks import ConfigError, Hooks, StateError
 from trainhooks.streams import Piece, Source, SourcePlugin, StreamOptions, mix
 from trainhooks.streams._pieces import read_piece
-from trainhooks.streams._shares import share_out
+from trainhooks.streams._ranks.shares import share_out
 
 
 def pack(stream):
@@ -181,8 +181,9 @@ def test_keep_all_gives_every_row_once(counted, rows, ranks):
         ({"rank": 0}, "both rank and world_size"),
         ({"rank": 2, "world_size": 2}, "less than world_size"),
         ({"rank": 0, "world_size": 2, "virtual_ranks": 3}, "multiple of the number of ranks"),
-        ({"virtual_ranks": 0}, "virtual_ranks must be"),
-        ({"batch_size": 0}, "batch_size must be"),
+        ({"virtual_ranks": 0}, "'virtual_ranks' must be"),
+        ({"virtual_ranks": 100_000}, "from 1 to 4096"),
+        ({"batch_size": 0}, "'batch_size' must be"),
     ],
 )
 def test_misuse(options, cause):
@@ -225,7 +226,7 @@ def large_rows(told, state=None, **options):
         for batch in loop.iterations(stream):
             seen.append(batch["id"].to_pylist())
             states.append(hooks.state_dict())
-    (saved,) = states[2]["plugins"].values()
+    (saved,) = dict(states[2]["plugins"]).values()
     return seen, states[2], saved["streams"]["default"]
 
 
@@ -237,6 +238,21 @@ def test_the_default_window_is_bounded_in_bytes(told):
 @pytest.mark.parametrize(("told", "window"), [(True, 1024), (False, 10_000)])
 def test_a_position_under_the_first_releases_window_keeps_it(told, window):
     whole, state, position = large_rows(told, shuffle_window=window)
+    dict(state["plugins"])["SourcePlugin"]["version"] = 1
+    position["shared_at"] = 0
     for key in ("orders", "step_rows"):  # which that release did not write
         position.pop(key, None)
     assert large_rows(told, state)[0] == whole[3:]
+
+
+@given(rows=st.integers(4, 40), ranks=st.integers(2, 4), batch_size=st.integers(1, 4), counted=st.booleans())
+def test_every_row_is_given_wherever_ranks_can_have_equal_numbers_of_batches(
+    rows, ranks, batch_size, counted
+):
+    stream = read(numbers(0, rows, 7), counted=counted, batch_size=batch_size)
+    parts = [stream.to_torch(as_rows, rank=at, world_size=ranks) for at in range(ranks)]
+    batches = list(map(list, parts))
+    assert len(set(map(len, batches))) == 1
+    assert all(0 < len(batch) <= batch_size for batch in flat(batches))
+    assert not counted or len(parts[0]) == len(batches[0])
+    assert len(set(flat(flat(batches)))) == (rows if batch_size > 1 else rows - rows % ranks)

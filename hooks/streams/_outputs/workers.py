@@ -1,7 +1,5 @@
 """Runs a stream's transform in worker processes, keeping the order of the batches."""
 
-from __future__ import annotations
-
 import pickle
 import random
 from collections import deque
@@ -14,9 +12,10 @@ import pyarrow as pa
 import torch
 from torch.utils.data import DataLoader
 
-from ._sharing import Batches
-from ._state import Position, digest
-from ._tensors import Converter
+from .._ranks.batches import Batches
+from .._state import Position, digest
+from .._tables import Slice, concat
+from .tensors import Converter
 
 
 class _Worker:
@@ -37,19 +36,20 @@ class _Worker:
         random.seed(seed)
         np.random.seed(seed % 2**32)
         torch.default_generator.manual_seed(seed)
-        return self._convert(pa.ipc.open_stream(packed).read_all())
+        table = pa.ipc.open_stream(packed).read_all()
+        return self._convert([Slice(table, 0, table.num_rows)])
 
 
 def in_workers(
-    tables: Batches, convert: Converter, workers: int, seed: int, rank: int
+    rows: Batches, convert: Converter, workers: int, seed: int, rank: int
 ) -> Generator[tuple[Any, Position], None, None]:
     positions: deque[Position] = deque()
 
     def jobs() -> Iterator[tuple[bytes, int]]:
-        for table, position in tables:
+        for slices, position in rows:
             positions.append(position)
             yield (
-                _pack(table),
+                _pack(concat(slices)),
                 int(digest(digest(seed, rank), position.pass_index, position.batches)[:15], 16),
             )
 

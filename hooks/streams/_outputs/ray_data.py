@@ -1,7 +1,5 @@
 """Streams as Ray datasets."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from contextlib import closing
@@ -13,10 +11,12 @@ import ray
 from ray.data import Datasource, ReadTask
 from ray.data.block import BlockMetadata
 
-from ._options import checked
-from ._order import SourceRows
-from ._pieces import Piece, Source, partition, total_bytes, total_rows
-from ._tables import rebatch
+from trainhooks.support import Count, checked
+
+from .._pieces import Piece, Source, partition, total_bytes, total_rows
+from .._steps.source import SourceRows
+from .._steps.step import Cursor
+from .._tables import concat
 
 TASK_BYTES = 256 << 20  # about what is read again when a worker dies
 
@@ -24,9 +24,11 @@ TASK_BYTES = 256 << 20  # about what is read again when a worker dies
 class StreamDatasource(Datasource):  # type: ignore[misc]
     """A source's rows, for `ray.data.read_datasource`."""
 
-    def __init__(self, source: Source, batch_size: int = 4096) -> None:
+    @checked
+    def __init__(self, source: Source, batch_size: Count = 4096) -> None:
         super().__init__()
-        self._step, self._batch_size = SourceRows(source), checked("batch_size", batch_size, 1)
+        self._step = SourceRows(source)
+        self._batch_size = batch_size
 
     def estimate_inmemory_data_size(self) -> int | None:
         return total_bytes(self._step.source.pieces)
@@ -72,8 +74,9 @@ class _Read:
         source = self.step.source
         if not source.pieces and source.schema is not None:
             yield source.schema.empty_table()
-        with closing(self.step.read(self.pass_index)) as chunks:
-            yield from rebatch((chunk.table for chunk in chunks), self.batch_size)
+        with closing(Cursor(self.step.read(self.pass_index))) as cursor:
+            while cursor.ready():
+                yield concat(cursor.take(self.batch_size))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Only now, because Ray asks for the tasks several times and sends them once.

@@ -1,7 +1,5 @@
 """Documents as ids, by whatever tokenizer the user has. Tokenizers are told apart by what they can do."""
 
-from __future__ import annotations
-
 import inspect
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,9 +14,8 @@ import pyarrow.compute as pc
 
 from trainhooks import ConfigError
 
-from ._options import checked
-from ._state import digest
-from ._tables import is_list
+from .._state import digest
+from .._tables import is_list
 
 Ids = np.typing.NDArray[np.int64]
 Tokenize = Callable[[list[str]], Sequence[Sequence[int]]]
@@ -34,9 +31,11 @@ class Encoder:
 
     def __init__(self, tokenizer: Any, column: str, eos: int | None) -> None:
         self.column = column
-        self._tokenize, self.fingerprint = _adapted(tokenizer)
-        eos = _own_eos(tokenizer) if eos is None else eos
-        self.eos = None if eos is False else checked("eos", eos, 0)
+        # The labels of a text are not those of its tokens.
+        self.columns = [column, "labels"] if tokenizer is None and column != "labels" else [column]
+        self._tokenize, fingerprint = _adapted(tokenizer)
+        self.eos = None if eos is False else _own_eos(tokenizer) if eos is None else eos
+        self.settings = {"column": column, "eos": self.eos, "tokenizer": fingerprint}
 
     def sizes(self, documents: pa.ChunkedArray) -> Ids:
         """About each document's bytes. It refuses what cannot be packed."""
@@ -44,7 +43,7 @@ class Encoder:
         if documents.null_count:
             raise ValueError(f"Column {self.column!r} has missing values. Filter those rows out to pack it.")
         if self._tokenize is None:
-            if not (is_list(kind) and pa.types.is_integer(kind.value_type)):
+            if not _holds_ids(kind):
                 raise ValueError(f"Column {self.column!r} holds {kind}, not lists of ids. Give a tokenizer.")
             return 4 * _lengths(documents)
         text = kind.value_type if isinstance(kind, pa.DictionaryType) else kind
@@ -54,13 +53,12 @@ class Encoder:
             )
         return np.asarray(pc.binary_length(documents.cast(pa.large_string())), np.int64)
 
-    def __call__(self, documents: pa.ChunkedArray) -> tuple[Ids, Ids]:
-        """The ids, and where each document begins in them."""
+    def __call__(self, table: pa.Table) -> tuple[Ids, Ids, Ids]:
+        """The ids, their labels, and where each document begins in them."""
+        documents = table.column(0)
         if self._tokenize is None:
-            flat = pc.list_flatten(documents)
-            if flat.null_count:
-                raise ValueError(f"Column {self.column!r} has missing values among its ids.")
-            ids, lengths = np.asarray(flat, np.int64), _lengths(documents)
+            ids = _flat(documents, self.column)
+            lengths = _lengths(documents)
         else:
             lists = self._tokenize(documents.to_pylist())
             try:
@@ -68,18 +66,39 @@ class Encoder:
                 ids = np.fromiter(chain.from_iterable(lists), np.int64, lengths.sum())
             except (TypeError, ValueError) as error:
                 raise TypeError(f"The tokenizer must return a list of ids for each text: {error}") from error
-        if self.eos is not None:
-            ids, lengths = _with_eos(ids, lengths, self.eos), lengths + 1
-        return ids, np.cumsum(lengths) - lengths
+        labels = tokens = self._with_eos(ids, lengths)
+        if table.num_columns > 1 and _holds_ids(table["labels"].type):
+            # In a mix, the documents of a source without that column have none.
+            labelled = np.asarray(table["labels"].is_valid())
+            if not np.array_equal(_lengths(table["labels"].drop_null()), lengths[labelled]):
+                raise ValueError(f"Each row of 'labels' must be as long as that of {self.column!r}.")
+            labels = ids.copy()
+            labels[np.repeat(labelled, lengths)] = _flat(table["labels"], "labels")
+            labels = self._with_eos(labels, lengths)
+        lengths = lengths + (self.eos is not None)
+        return tokens, labels, np.cumsum(lengths) - lengths
+
+    def _with_eos(self, ids: Ids, lengths: Ids) -> Ids:
+        """Seen as bytes, each document is one copy. `np.insert` takes five times as long."""
+        if self.eos is None:
+            return ids
+        kind = pa.large_binary()
+        bounds = np.cumsum(np.append(0, lengths)) * ids.itemsize
+        documents = pa.Array.from_buffers(kind, len(lengths), [None, pa.py_buffer(bounds), pa.py_buffer(ids)])
+        end = pa.scalar(np.int64(self.eos).tobytes(), kind)
+        joined = pc.binary_join_element_wise(documents, end, pa.scalar(b"", kind))
+        return np.frombuffer(joined.buffers()[2], np.int64, len(ids) + len(lengths))
 
 
-def _with_eos(ids: Ids, lengths: Ids, eos: int) -> Ids:
-    """Seen as bytes, each document is one copy. `np.insert` goes id by id, and takes five times as long."""
-    kind, bounds = pa.large_binary(), np.cumsum(np.append(0, lengths)) * ids.itemsize
-    documents = pa.Array.from_buffers(kind, len(lengths), [None, pa.py_buffer(bounds), pa.py_buffer(ids)])
-    end, between = pa.scalar(np.int64(eos).tobytes(), kind), pa.scalar(b"", kind)
-    joined = pc.binary_join_element_wise(documents, end, between)
-    return np.frombuffer(joined.buffers()[2], np.int64, len(ids) + len(lengths))
+def _holds_ids(kind: pa.DataType) -> bool:
+    return is_list(kind) and bool(pa.types.is_integer(kind.value_type))
+
+
+def _flat(lists: pa.ChunkedArray, name: str) -> Ids:
+    flat = pc.list_flatten(lists)
+    if flat.null_count:
+        raise ValueError(f"Column {name!r} has missing values among its ids.")
+    return np.asarray(flat, np.int64)
 
 
 def _lengths(documents: pa.ChunkedArray) -> Ids:

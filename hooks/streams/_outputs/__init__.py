@@ -1,0 +1,1 @@
+"""What a stream's tables become: tensors, in this process or in workers, or a Ray dataset."""

@@ -1,0 +1,1 @@
+"""How far training has come through each stream."""
