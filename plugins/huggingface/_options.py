@@ -1,107 +1,98 @@
 """The options of `read_dataset` that find and decode data."""
 
-from __future__ import annotations
-
-import codecs
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
+import numpy as np
 import pyarrow as pa
 
 from trainhooks import ConfigError
 from trainhooks.streams import StreamOptions
+from trainhooks.support import Count, Rule, Text, Whole
 
 from ._json_type import JSON_VALUES
 
-FORMATS = ("parquet", "arrow", "jsonl", "json", "csv", "tsv", "text", "webdataset", "imagefolder")
-MAX_RETRIES = 100
+FORMATS = ("parquet", "arrow", "jsonl", "json", "csv", "tsv", "text", "webdataset", "imagefolder", "tokens")
 
+# The options that each kind of source takes.
 EVERYWHERE = (*(option.name for option in fields(StreamOptions)), "retries", "cache", "cache_limit")
 HUB = ("config", "split", "revision", "token", "converted")
 CSV = ("encoding", "types", "delimiter", "decimal", "quotes", "skip_rows", "column_names")
 JSON = ("encoding", "types", "json_field")
-FILES = ("format", "config", "split", "token", "storage_options", *CSV, *JSON)
+FILES = ("format", "config", "split", "token", "storage_options", "dtype", *CSV, *JSON)
 LOCATION = ("format", "storage_options", *HUB)
 
 
-def _is_encoding(value: Any) -> bool:
+def _is_encoding(name: str) -> bool:
     try:
-        codecs.lookup(value)
-        return bool("a".encode(value))
-    except (LookupError, TypeError):
+        return bool("a".encode(name))
+    except LookupError:
         return False
 
 
-def _is_delimiter(value: Any) -> bool:
-    return isinstance(value, str) and len(value) == 1 and value.isascii() and value not in '"\r\n'
+def _is_integer_type(dtype: Any) -> bool:
+    try:
+        return np.dtype(dtype).kind in "iu"
+    except (TypeError, ValueError):
+        return False
 
 
-def _is_folder(value: Any) -> bool:
-    path = os.fspath(value) if isinstance(value, str | os.PathLike) else ""
-    return bool(path) and "://" not in path and not os.path.isfile(path)
-
-
-def _is_token(value: Any) -> bool:
-    # HTTP libraries quote a header that they refuse, so a stray newline would print the token.
-    printable = isinstance(value, str) and value.isascii() and value.isprintable() and " " not in value
-    return isinstance(value, bool) or (printable and bool(value))
+_RETRIES = Rule(lambda count: count <= 100, "a whole number from 0 to 100")
+_FOLDER = Rule(
+    lambda path: path and "://" not in os.fspath(path) and not os.path.isfile(path), "a local folder's path"
+)
+# HTTP libraries quote a header that they refuse, so a stray newline would print the token.
+_TOKEN = Rule(lambda token: all("!" <= char <= "~" for char in token), "text without spaces or line breaks")
+_FORMAT = Rule(FORMATS.__contains__, f"one of {', '.join(FORMATS)}")
+_ENCODING = Rule(_is_encoding, "the name of a text encoding, such as 'cp1252'")
+_DELIMITER = Rule(
+    lambda text: len(text) == 1 and text.isascii() and text not in '"\r\n', "one ASCII character"
+)
+_NAMES = Rule(lambda names: 0 < len(set(names)) == len(names), "a list of distinct column names")
+_DTYPE = Rule(_is_integer_type, "the type of a token id, such as 'uint16' (columns get theirs from types=)")
 
 
 @dataclass(frozen=True)
 class Options(StreamOptions):
-    retries: int = 6
-    cache: str | os.PathLike[str] | None = None
-    cache_limit: int | None = None
+    retries: Annotated[Whole, _RETRIES] = 6
+    cache: Annotated[os.PathLike[str], _FOLDER] | None = None
+    cache_limit: Count | None = None
 
-    config: str | None = None
-    split: str | None = None
-    revision: str | None = None
-    token: str | bool | None = field(default=None, repr=False)
+    config: Text | None = None
+    split: Text | None = None
+    revision: Text | None = None
+    token: Annotated[Text, _TOKEN] | bool | None = field(default=None, repr=False)
     converted: bool = False
 
-    format: str | None = None
+    format: Annotated[str, _FORMAT] | None = None
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
-    encoding: str | None = None
-    delimiter: str | None = None
-    decimal: str | None = None
+    encoding: Annotated[str, _ENCODING] | None = None
+    delimiter: Annotated[str, _DELIMITER] | None = None
+    decimal: Literal[".", ","] | None = None
     quotes: bool | None = None
-    skip_rows: int | None = None
-    column_names: Sequence[str] | None = None
+    skip_rows: Whole | None = None
+    column_names: Annotated[Sequence[str], _NAMES] | None = None
     types: Mapping[str, Any] | None = None
-    json_field: str | None = None
+    json_field: Text | None = None
+    dtype: Annotated[Any, _DTYPE] = None
 
-    checks: ClassVar[dict[str, Any]] = {
-        **StreamOptions.checks,
-        **dict.fromkeys(["config", "split", "revision", "json_field"], str),
-        **dict.fromkeys(["converted", "quotes"], bool),
-        **dict.fromkeys(["storage_options", "types"], dict),
-        **dict.fromkeys(["retries", "skip_rows"], 0),
-        "cache": (_is_folder, "the path of a local folder"),
-        "cache_limit": 1,
-        "column_names": list,
-        "token": (_is_token, "an access token without spaces or line breaks, or False"),
-        "format": (lambda value: value in FORMATS, f"one of {', '.join(FORMATS)}"),
-        "encoding": (_is_encoding, "the name of a text encoding, such as 'cp1252'"),
-        "delimiter": (_is_delimiter, "one ASCII character"),
-        "decimal": (lambda value: value in (".", ","), "'.' or ','"),
-    }
     aliases: ClassVar[dict[str, str]] = {
         **StreamOptions.aliases,
         "cache_dir": "cache",
         "sep": "delimiter",
-        "dtype": "types",
         "field": "json_field",
         "subset": "config",
         "names": "column_names",
     }
 
     def __post_init__(self) -> None:
-        if self.retries > MAX_RETRIES:
-            raise ConfigError(f"retries may be at most {MAX_RETRIES}, not {self.retries}.")
         if self.cache_limit and self.cache is None:
             raise ConfigError("cache_limit has no effect without cache=.")
+        # Saved positions hold a hash of these two, in just this form.
+        if self.column_names:
+            object.__setattr__(self, "column_names", list(self.column_names))
         if self.types:
             types = {column: _arrow_type(column, kind) for column, kind in self.types.items()}
             object.__setattr__(self, "types", types)
@@ -111,6 +102,9 @@ class Options(StreamOptions):
         for option in fields(self):
             if option.name not in (*EVERYWHERE, *names) and getattr(self, option.name) != option.default:
                 raise ConfigError(f"The option {option.name!r} does not apply to {source}. Leave it out.")
+
+    def wants(self, column: str) -> bool:
+        return self.columns is None or column in self.columns
 
 
 def choose_split(splits: Collection[str], split: str | None, owner: str) -> str:
@@ -123,10 +117,10 @@ def choose_split(splits: Collection[str], split: str | None, owner: str) -> str:
 
 
 def _arrow_type(column: str, kind: Any) -> Any:
-    if isinstance(kind, str) and kind == "json":
-        return JSON_VALUES
     try:
-        return kind if isinstance(kind, pa.DataType) else pa.type_for_alias(kind)
+        if isinstance(kind, pa.DataType):
+            return kind
+        return JSON_VALUES if kind == "json" else pa.type_for_alias(kind)
     except (TypeError, ValueError):
         raise ConfigError(
             f"types[{column!r}] must be an Arrow type or its name, such as 'string', 'float32' or "

@@ -1,7 +1,5 @@
 """The plugin: answers `read_dataset`."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +10,7 @@ class HuggingFace(streams.SourcePlugin):
     """Makes `hooks.read_dataset` read Hub datasets, data files and `datasets` objects."""
 
     def __init__(self) -> None:
-        require_extra("huggingface", "datasets", "pyarrow", "charset_normalizer", "cloudpickle", "httpx2")
+        require_extra("huggingface", "datasets", "pyarrow", "cloudpickle", "httpx2")
         super().__init__()
 
     @hookimpl

@@ -22,4 +22,4 @@ class HuggingFaceDatasource(StreamDatasource):
             raise ConfigError(
                 f"Expected a datasets.Dataset or IterableDataset, not {type(dataset).__name__}."
             )
-        super().__init__(opener(Options()), 4096 if batch_size is None else batch_size)
+        super().__init__(opener(Options()), batch_size)

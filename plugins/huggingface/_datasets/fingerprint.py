@@ -4,8 +4,6 @@ Pickles are not: they hold addresses, caches and the order of sets. What cannot 
 reliably is left out, so that a resume is never refused for nothing.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress

@@ -3,10 +3,9 @@
 An `IterableDataset` is a tree of steps, with readers of files or generators at its leaves.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,6 @@ import pyarrow as pa
 from datasets import Dataset, Features, IterableDataset, List, Value
 from datasets import iterable_dataset as steps
 from datasets.arrow_writer import TypedSequence
-from datasets.data_files import _get_data_files_patterns
 from datasets.load import import_main_class
 from datasets.packaged_modules import _PACKAGED_DATASETS_MODULES
 from datasets.packaged_modules.parquet.parquet import Parquet
@@ -39,17 +37,10 @@ def builder_class(name: str) -> Any:
     return import_main_class(_PACKAGED_DATASETS_MODULES[name][0])
 
 
-def split_patterns(matching: Callable[[str], list[str]]) -> dict[str, list[str]]:
-    """The globs of each split by the Hub's conventions. The public function lists a folder for each."""
-    return {str(split): globs for split, globs in _get_data_files_patterns(matching).items()}
-
-
 def row_numbers(dataset: Dataset, span: range) -> np.ndarray[Any, Any] | None:
     """Where these rows lie in `dataset.data` after a shuffle, select or filter; None without one."""
-    if dataset._indices is None:
-        return None
-    numbers: np.ndarray[Any, Any] = dataset._indices.table.column(0).slice(span.start, len(span)).to_numpy()
-    return numbers
+    indices = dataset._indices
+    return None if indices is None else indices.table.column(0).slice(span.start, len(span)).to_numpy()
 
 
 def encode_column(values: list[Any], feature: Any) -> tuple[pa.Array, Any]:
@@ -182,7 +173,8 @@ def split(step: Step, columns: Sequence[str] | None, leaves: Leaves) -> list[Par
     if kind in _MAPS:
         columns = None
     elif kind is _Select:
-        columns = step.column_names = [name for name in step.column_names if name in (columns or [name])]
+        columns = [name for name in step.column_names if name in (columns or [name])]
+        step.column_names = columns
     child = step.ex_iterable
     if kind is _Format and type(child) is _Rebatch and not (step.formatting and step.formatting.format_type):
         child = child.ex_iterable  # it cuts tables into single rows, only for them to become dicts
@@ -237,27 +229,21 @@ def reads_plainly(builder: Parquet) -> bool:
     return unchanged and config.filters is None and config.fragment_scan_options is None
 
 
-class _Numbered:
-    def __init__(self, tables: Callable[[], Iterator[pa.Table]]) -> None:
-        self._tables = tables
-
-    def __call__(self) -> Iterator[tuple[int, pa.Table]]:
-        return enumerate(self._tables())
+def _numbered(piece: Piece) -> Iterator[tuple[int, pa.Table]]:
+    return enumerate(piece.tables())
 
 
-def leaf_of(tables: Callable[[], Iterator[pa.Table]]) -> Step:
-    return steps.ArrowExamplesIterable(_Numbered(tables), {})
+def leaf_of(piece: Piece) -> Step:
+    return steps.ArrowExamplesIterable(partial(_numbered, piece), {})
 
 
-def with_leaf(tree: Step, tables: Callable[[], Iterator[pa.Table]]) -> Step:
+def with_leaf(tree: Step, piece: Piece) -> Step:
     """The steps of one part of a split, over other rows."""
-    return (
-        leaf_of(tables) if type(tree) in _LEAVES else _with_input(tree, with_leaf(tree.ex_iterable, tables))
-    )
+    return leaf_of(piece) if type(tree) in _LEAVES else _with_input(tree, with_leaf(tree.ex_iterable, piece))
 
 
 def _is_ours(leaf: Step) -> bool:
-    return isinstance(getattr(leaf, "generate_tables_fn", None), _Numbered)
+    return getattr(getattr(leaf, "generate_tables_fn", None), "func", None) is _numbered
 
 
 def arrow_tables(tree: Step, *, splittable: bool) -> Iterator[pa.Table] | None:

@@ -1,9 +1,9 @@
 """An `IterableDataset` as pieces, split only where its rows are known to stay the same."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -13,8 +13,9 @@ from datasets.table import table_cast
 from trainhooks import ConfigError, get_logger
 from trainhooks.streams import Piece, Source
 
-from .._formats.media import Media
+from .._formats.media import with_media_bytes
 from .._formats.parquet import Shard, read_footers, row_groups
+from .._formats.pieces import FunctionPiece
 from .._formats.schemas import conform, widest
 from .._io.files import digest, reader_threads, safe_name
 from .._io.urls import Opener
@@ -34,44 +35,49 @@ class _Output:
     features: Features | None
     columns: Sequence[str] | None
     schema: pa.Schema | None
-    media: Media | None
-    tokens: Any
+    tokens: Any = field(repr=False)
+
+    def run(self, tree: Any, name: str, *, splittable: bool) -> Iterator[pa.Table]:
+        tables = internals.arrow_tables(tree, splittable=splittable)
+        if tables is None:
+            yield from tables_from_rows(internals.python_rows(tree), self.features, self.columns, self.tokens)
+            return
+        for table in _merge_small(tables):
+            table = conform(table, self.schema or widest([(name, table.schema)], self.columns), name)
+            yield with_media_bytes(table, self.features, self.tokens)
+
+    def run_whole(self, dataset: IterableDataset) -> Iterator[pa.Table]:
+        tree = internals.prepared(dataset, keep_state=internals.has_loaded_state(dataset))
+        return self.run(tree, "the dataset", splittable=False)
 
 
-class IterableSource(Source):
-    def __init__(
-        self,
-        dataset: IterableDataset,
-        opener: Opener,
-        earlier: IterableSource | None = None,
-    ) -> None:
-        self._dataset, self._opener, columns = dataset, opener, opener.options.columns
-        self._epoch, self._latest = dataset.epoch, self
-        self._footers: dict[tuple[str, tuple[str, ...] | None], Shard] = earlier._footers if earlier else {}
-        features, tokens = dataset.features, internals.tokens(dataset)
-        schema = features and widest([("the dataset", features.arrow_schema)], columns)
-        output = _Output(features, columns, schema or None, Media.in_features(features, tokens), tokens)
+def open_iterable(dataset: IterableDataset, opener: Opener) -> Source:
+    source = _IterableSource(dataset, opener)
+    parts = [piece for piece in source.pieces if isinstance(piece, _Branch)]
+    if opener.options.cache and not (parts and all(part.stored for part in parts)):
+        log.warning("cache= does not cover the files that the datasets library reads itself")
+    return source
 
-        tree = internals.prepared(dataset)
-        reason = "it has loaded state" if internals.has_loaded_state(dataset) else internals.obstacle(tree)
-        pieces: list[Piece]
-        if reason is None:
-            parts = internals.split(tree, columns, self._split_leaf)
-            pieces = [_Branch(step, name, stored, output) for step, name, stored in parts]
-        else:
-            pieces = [_Whole(internals.copy_of(dataset), output)]
-            if earlier is None:
-                log.info(
-                    "the dataset is read in one task, since a split could change its rows", reason=reason
-                )
-        if opener.options.cache and earlier is None and (reason or not all(part[2] for part in parts)):
-            log.warning("cache= does not cover the files that the datasets library reads itself")
+
+class _IterableSource(Source):
+    def __init__(self, dataset: IterableDataset, opener: Opener) -> None:
+        self._dataset = dataset
+        self._opener = opener
+        self._footers: dict[tuple[str, tuple[str, ...]], Shard] = {}
+        self._epoch = dataset.epoch
+        features = dataset.features
+        schema = (
+            widest([("the dataset", features.arrow_schema)], opener.options.columns) if features else None
+        )
+        self._output = _Output(features, opener.options.columns, schema, internals.tokens(dataset))
+        pieces = self._split()
         # A user's functions need not be safe to call from several threads.
-        ours = reason is None and not any(internals.runs_python(step) for step, _, _ in parts)
-        threads = reader_threads(any(shard.file.remote for shard in self._footers.values())) if ours else 1
-        identity = earlier.identity if earlier else self._hash(compiled=False)
-        code = earlier.code if earlier else self._hash(compiled=True)
-        super().__init__(pieces, identity, output.schema, threads, code)
+        is_ours = all(
+            isinstance(piece, _Branch) and not internals.runs_python(piece.tree) for piece in pieces
+        )
+        threads = reader_threads([shard.file for shard in self._footers.values()]) if is_ours else 1
+        super().__init__(pieces, self._hash(compiled=False), schema, threads, code=self._hash(compiled=True))
+        self._latest = self
 
     def current(self, world_size: int) -> Source:
         """A dataset changes with `set_epoch`."""
@@ -81,18 +87,30 @@ class IterableSource(Source):
                 "itself, so rows would be lost. Pass the whole dataset to read_dataset."
             )
         if self._latest._epoch != self._dataset.epoch:
-            self._latest = IterableSource(self._dataset, self._opener, self)
+            self._latest = copy(self)
+            self._latest._epoch = self._dataset.epoch
+            self._latest.pieces = self._split()
         return self._latest
 
+    def _split(self) -> list[Piece]:
+        dataset = self._dataset
+        tree = internals.prepared(dataset)
+        reason = "it has loaded state" if internals.has_loaded_state(dataset) else internals.obstacle(tree)
+        if reason is None:
+            parts = internals.split(tree, self._output.columns, self._split_leaf)
+            return [_Branch(*part, self._output) for part in parts]
+        if dataset.epoch == self._epoch:  # and not again in each later one
+            log.info("the dataset is read in one task, since a split could change its rows", reason=reason)
+        return [FunctionPiece(partial(self._output.run_whole, internals.copy_of(dataset)))]
+
     def _hash(self, *, compiled: bool) -> str:
-        tree = internals.definition(self._dataset)
         steps = [
             (type(step).__name__, describe(internals.settings(step), compiled=compiled))
-            for step in internals.walk(tree)
+            for step in internals.walk(internals.definition(self._dataset))
         ]
         return digest(steps, sorted(shard.fingerprint for shard in self._footers.values()))
 
-    def _split_leaf(self, leaf: Any, columns: Sequence[str] | None) -> list[tuple[Any, str, Piece | None]]:
+    def _split_leaf(self, leaf: Any, columns: Sequence[str] | None) -> list[internals.Part]:
         """Parquet goes to our own reader, which splits by row group and bounds its retries."""
         parquet = internals.plain_parquet(leaf)
         if parquet is None:
@@ -100,109 +118,65 @@ class IterableSource(Source):
         builder, files = parquet
         features = builder.info.features
         wanted = tuple(name for name in features if name in (columns or [name])) or tuple(features)
-        unread = list(dict.fromkeys(url for url, _ in files if (url, wanted) not in self._footers))
-        opened = [self._opener.file(url, builder.storage_options, builder.token) for url in unread]
-        self._footers.update(
-            zip([(url, wanted) for url in unread], read_footers(opened, wanted), strict=True)
-        )
-        schema = Features({name: features[name] for name in wanted}).arrow_schema
-        # The library refuses a file with columns that the first lacks, unless columns were chosen.
-        allowed = None if builder.config.columns else set(features)
-        parts: list[tuple[Any, str, Piece | None]] = []
+        unread = list(dict.fromkeys((url, wanted) for url, _ in files if (url, wanted) not in self._footers))
+        opened = [self._opener.file(url, builder.storage_options, builder.token) for url, _ in unread]
+        self._footers.update(zip(unread, read_footers(opened, wanted, {}), strict=True))
+        cast = partial(_cast, Features({name: features[name] for name in wanted}).arrow_schema)
+        parts: list[internals.Part] = []
         for url, chosen in files:
             shard = self._footers[url, wanted]
-            if allowed is not None and (
-                extra := [name for name in shard.schema.names if name not in allowed]
-            ):
+            extra = [name for name in shard.schema.names if name not in features]
+            # The library refuses a file with columns that the first lacks, unless columns were chosen.
+            if extra and not builder.config.columns:
                 raise ValueError(
                     f"{shard.file.name} has a column {extra[0]!r} that the dataset's features lack. Pass "
                     "features= to load_dataset, or give read_dataset the files themselves."
                 )
-            for piece in row_groups(shard, chosen=chosen):
-                stored = _Cast(piece, schema)
-                parts.append((internals.leaf_of(stored.tables), piece.name, stored))
+            parts += [
+                (internals.leaf_of(piece), piece.name, piece) for piece in row_groups(shard, cast, chosen)
+            ]
         return parts
 
 
-class _Cast(Piece):
+def _cast(schema: pa.Schema, table: pa.Table, origin: str) -> pa.Table:
     """Parquet rows in the dataset's features, cast as the library does it."""
-
-    def __init__(self, piece: Piece, schema: pa.Schema) -> None:
-        self._piece, self._schema = piece, schema
-        self.name, self.rows, self.nbytes = piece.name, piece.rows, piece.nbytes
-
-    def joined(self, following: Piece) -> Piece | None:
-        # Pieces share their schema object only if they come from one leaf, and so have the same steps.
-        if not isinstance(following, _Cast) or following._schema is not self._schema:
-            return None
-        both = self._piece.joined(following._piece)
-        return both and _Cast(both, self._schema)
-
-    def tables(self) -> Iterator[pa.Table]:
-        for table in self._piece.tables():
-            yield pa.Table.from_arrays(
-                [self._column(table, field) for field in self._schema], schema=self._schema
-            )
-
-    def _column(self, table: pa.Table, field: pa.Field) -> Any:
-        if table.schema.get_field_index(field.name) < 0:
-            return pa.nulls(table.num_rows, field.type)
-        if table[field.name].type == field.type:
-            return table[field.name]
+    for at, stored in enumerate(table.schema):
+        wanted = schema.field(stored.name)
         try:
-            return table_cast(table.select([field.name]), pa.schema([field], self._schema.metadata))[0]
+            if stored.type != wanted.type:
+                column = table_cast(table.select([at]), pa.schema([wanted], schema.metadata))[0]
+                table = table.set_column(at, wanted, column)
         except (pa.ArrowException, TypeError, ValueError) as error:
             raise ValueError(
-                f"Column {field.name!r} of {self.name} does not fit the dataset's features: {error}"
+                f"Column {stored.name!r} of {origin} does not fit the dataset's features: {error}"
             ) from error
+    return conform(table, schema, origin)
 
 
 class _Branch(Piece):
-    """The dataset's steps over one shard or row group."""
+    """The dataset's steps over one shard, or over the Parquet rows that are `stored`."""
 
     def __init__(self, tree: Any, name: str, stored: Piece | None, output: _Output) -> None:
-        self._tree, self.name, self._stored, self._output = tree, name, stored, output
-        if stored is not None and internals.keeps_count(tree):
-            self.rows = stored.rows
-        if stored is not None and not internals.runs_python(tree):
-            self.nbytes = stored.nbytes
+        self.tree = tree
+        self.name = name
+        self.stored = stored
+        self._output = output
+        self.rows = stored.rows if stored and internals.keeps_count(tree) else None
+        self.nbytes = stored.nbytes if stored and not internals.runs_python(tree) else None
 
     @property
     def weight(self) -> int:
-        return 1 if self._stored is None else self._stored.weight
+        return self.stored.weight if self.stored else 1
 
     def joined(self, following: Piece) -> Piece | None:
         # Not under Python steps: the types that they give can depend on which rows are read together.
-        if not isinstance(following, _Branch) or internals.runs_python(self._tree):
+        if not isinstance(following, _Branch) or internals.runs_python(self.tree):
             return None
-        both = self._stored and following._stored and self._stored.joined(following._stored)
-        return both and _Branch(internals.with_leaf(self._tree, both.tables), self.name, both, self._output)
+        both = self.stored and following.stored and self.stored.joined(following.stored)
+        return both and _Branch(internals.with_leaf(self.tree, both), self.name, both, self._output)
 
     def tables(self) -> Iterator[pa.Table]:
-        return _run(internals.fresh(self._tree), self._output, self.name, splittable=True)
-
-
-class _Whole(Piece):
-    name = "the dataset"
-
-    def __init__(self, dataset: IterableDataset, output: _Output) -> None:
-        self._dataset, self._output = dataset, output
-
-    def tables(self) -> Iterator[pa.Table]:
-        tree = internals.prepared(self._dataset, keep_state=internals.has_loaded_state(self._dataset))
-        return _run(tree, self._output, self.name, splittable=False)
-
-
-def _run(tree: Any, output: _Output, name: str, *, splittable: bool) -> Iterator[pa.Table]:
-    tables = internals.arrow_tables(tree, splittable=splittable)
-    if tables is None:
-        yield from tables_from_rows(
-            internals.python_rows(tree), output.features, output.columns, output.tokens
-        )
-        return
-    for table in _merge_small(tables):
-        table = conform(table, output.schema or widest([(name, table.schema)], output.columns), name)
-        yield output.media.embed(table) if output.media else table
+        return self._output.run(internals.fresh(self.tree), self.name, splittable=True)
 
 
 def _merge_small(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
@@ -214,6 +188,7 @@ def _merge_small(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
         rows += table.num_rows
         if rows >= SMALL_TABLE_ROWS or table.get_total_buffer_size() > 1 << 20:
             yield pa.concat_tables(held, promote_options="permissive").combine_chunks()
-            held, rows = [], 0
+            held = []
+            rows = 0
     if held:
         yield pa.concat_tables(held, promote_options="permissive").combine_chunks()

@@ -1,25 +1,24 @@
 """Sources made from the objects of the `datasets` library."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import datasets
 import numpy as np
 import pyarrow as pa
 
-from trainhooks import ConfigError
 from trainhooks.streams import Piece, Source, take_rows
 
-from .._formats.media import Media
+from .._formats.media import with_media_bytes
+from .._formats.pieces import FunctionPiece
 from .._formats.schemas import conform, size_of, widest
 from .._io.files import TABLE_BYTES, digest, reader_threads
 from .._io.urls import Opener
-from .._options import Options
+from .._options import Options, choose_split
 from .fingerprint import describe
 from .internals import row_numbers
-from .iterables import IterableSource
+from .iterables import open_iterable
 from .rows import tables_from_rows
 
 SLICE_BYTES = 4 * TABLE_BYTES
@@ -29,14 +28,11 @@ SAMPLED_ROWS = 256
 def open_object(dataset: Any, options: Options) -> Source:
     if isinstance(dataset, dict):
         options.allow(["split"], "a dataset dict")
-        if options.split not in dataset:
-            problem = "Choose a split" if options.split is None else f"There is no split {options.split!r}"
-            raise ConfigError(f"{problem}: pass split= with one of {list(map(str, dataset))}.")
-        dataset = dataset[options.split]
+        dataset = dataset[choose_split(dataset, options.split, "The dataset dict")]
     else:
         options.allow([], "a dataset object")
     if isinstance(dataset, datasets.IterableDataset):
-        return IterableSource(dataset, Opener(options))
+        return open_iterable(dataset, Opener(options))
     return _open_indexed(dataset, options.columns)
 
 
@@ -46,7 +42,8 @@ def _open_indexed(dataset: datasets.Dataset, columns: Sequence[str] | None) -> S
     dataset = dataset.with_format(
         **{name: value for name, value in shown.items() if name != "format_kwargs"}, **shown["format_kwargs"]
     )
-    rows, table = len(dataset), dataset.data.table
+    rows = len(dataset)
+    table = dataset.data.table
     schema = None
     if shown["type"] != "custom":
         visible = [
@@ -61,64 +58,43 @@ def _open_indexed(dataset: datasets.Dataset, columns: Sequence[str] | None) -> S
     identity = digest(rows, _sample(dataset))
     if schema is None:
         transformed = digest(identity, describe(shown["format_kwargs"], compiled=False))
-        return Source([_Transformed(dataset, span, columns) for span in spans], transformed, code=identity)
-    pieces = [_Slice(dataset, span, schema, row_bytes) for span in spans]
-    return Source(pieces, identity, schema, reader_threads(remote=False))
+        pieces = [
+            FunctionPiece(partial(_transformed, dataset, span, columns), rows=len(span)) for span in spans
+        ]
+        return Source(pieces, transformed, code=identity)
+    pieces = [
+        _Slice(partial(_stored, dataset, span, schema), rows=len(span), nbytes=len(span) * row_bytes)
+        for span in spans
+    ]
+    return Source(pieces, identity, schema, reader_threads([]))
 
 
 def _sample(dataset: datasets.Dataset) -> list[str]:
     """Evenly spaced rows stand for the content: the library's fingerprint can differ between runs."""
-    table, numbers = dataset.data.table, row_numbers(dataset, range(len(dataset)))
+    numbers = row_numbers(dataset, range(len(dataset)))
     sampled = np.linspace(0, len(dataset) - 1, min(len(dataset), SAMPLED_ROWS)).astype(np.int64)
     chosen = sampled if numbers is None else numbers[sampled]
-    return [digest(table.slice(int(at), 1).to_pylist()) for at in chosen]
+    return [digest(dataset.data.table.slice(int(at), 1).to_pylist()) for at in chosen]
 
 
-class _Slice(Piece):
-    name = "the dataset"
-
-    def __init__(self, dataset: datasets.Dataset, span: range, schema: pa.Schema, row_bytes: int) -> None:
-        self._dataset, self._span, self._schema = dataset, span, schema
-        self.rows, self.nbytes = len(span), len(span) * row_bytes
-
-    def tables(self) -> Iterator[pa.Table]:
-        table = self._dataset.data.table.select(self._schema.names)
-        numbers = row_numbers(self._dataset, self._span)
-        if numbers is None:
-            table = table.slice(self._span.start, len(self._span)).combine_chunks()
-        elif table.schema.types == self._schema.types:
-            table = take_rows(table, numbers)
-        else:  # view types, of which Arrow can only take slices
-            table = pa.concat_tables(table.slice(at, 1) for at in numbers.tolist()).combine_chunks()
-        media = Media.in_features(self._dataset.features, {})
-        table = media.embed(table) if media else table
-        yield conform(table, self._schema, self.name)
-
+class _Slice(FunctionPiece):
     def detached(self) -> Piece:
-        return _Held(list(self.tables()))
+        """With its rows, since another machine has neither our memory nor our cache files."""
+        return FunctionPiece(partial(iter, list(self.tables())), rows=self.rows)
 
 
-class _Held(Piece):
-    """Rows sent along with a task, since another machine has neither our memory nor our cache files."""
+def _stored(dataset: datasets.Dataset, span: range, schema: pa.Schema) -> Iterator[pa.Table]:
+    table = dataset.data.table.select(schema.names)
+    numbers = row_numbers(dataset, span)
+    if numbers is None:
+        table = table.slice(span.start, len(span)).combine_chunks()
+    elif table.schema.types == schema.types:
+        table = take_rows(table, numbers)
+    else:  # view types, of which Arrow can only take slices
+        table = pa.concat_tables(table.slice(at, 1) for at in numbers.tolist()).combine_chunks()
+    yield conform(with_media_bytes(table, dataset.features), schema, "the dataset")
 
-    name = "the dataset"
 
-    def __init__(self, tables: list[pa.Table]) -> None:
-        self._tables = tables
-        self.rows = sum(table.num_rows for table in tables)
-
-    def tables(self) -> Iterator[pa.Table]:
-        return iter(self._tables)
-
-
-class _Transformed(Piece):
+def _transformed(dataset: datasets.Dataset, span: range, columns: Sequence[str] | None) -> Iterator[pa.Table]:
     """Rows of a dataset with `set_transform`. They are asked for singly, as iterating it does."""
-
-    name = "the dataset"
-
-    def __init__(self, dataset: datasets.Dataset, span: range, columns: Sequence[str] | None) -> None:
-        self._dataset, self._span, self._columns = dataset, span, columns
-        self.rows = len(span)
-
-    def tables(self) -> Iterator[pa.Table]:
-        return tables_from_rows((self._dataset[at] for at in self._span), None, self._columns, {})
+    return tables_from_rows((dataset[at] for at in span), None, columns, {})

@@ -1,7 +1,5 @@
 """Arrow tables from the rows that Python code makes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any
@@ -9,12 +7,13 @@ from typing import Any
 import pyarrow as pa
 from datasets import Features
 
-from .._formats.media import Media
+from .._formats.media import with_media_bytes
 from .._formats.schemas import check_columns
 from .._io.files import TABLE_BYTES
 from .internals import encode_column
 
-FIRST_ROWS, MOST_ROWS = 32, 2048
+FIRST_ROWS = 32
+MOST_ROWS = 2048
 
 
 def tables_from_rows(
@@ -24,13 +23,15 @@ def tables_from_rows(
     tokens: Mapping[str, Any],
 ) -> Iterator[pa.Table]:
     """Builds whole columns: the library's own conversion makes a table for every row."""
-    upcoming, count = iter(rows), FIRST_ROWS
+    upcoming = iter(rows)
+    count = FIRST_ROWS
     while batch := list(islice(upcoming, count)):
         present = list(dict.fromkeys(chain(features or (), chain.from_iterable(batch))))
         check_columns(columns, present)
         if not present:
             raise ValueError("The dataset's rows have no columns.")
-        arrays, found = {}, {}
+        arrays = {}
+        found = {}
         for name in columns or present:
             try:
                 values = [row.get(name) for row in batch]
@@ -40,8 +41,6 @@ def tables_from_rows(
                     f"Column {name!r} holds values that no one Arrow type fits ({error}). Make them one "
                     "type, or leave the column out with columns=."
                 ) from error
-        table = pa.table(arrays)
-        media = Media.in_features(found, tokens)
-        table = media.embed(table) if media else table
+        table = with_media_bytes(pa.table(arrays), found, tokens)
         yield table
         count = max(min(count * TABLE_BYTES // max(table.nbytes, 1), MOST_ROWS), 1)

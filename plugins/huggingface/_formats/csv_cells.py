@@ -1,7 +1,5 @@
 """The type of a CSV column, from how its cells are written. It is text unless all say otherwise."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -63,7 +61,8 @@ def spellings(columns: Sequence[pa.ChunkedArray]) -> list[Spellings]:
         matches = _match(words.take(left), pattern).to_numpy(zero_copy_only=False)
         if matches.any():
             is_spelled_so = np.zeros(len(words) + 1, bool)  # the last stands for null
-            is_spelled_so[left[matches]], left = True, left[~matches]
+            is_spelled_so[left[matches]] = True
+            left = left[~matches]
             hits = is_spelled_so[numbers]
             holders = np.flatnonzero(hits.any(axis=1))
             examples = words.take(numbers[holders, hits.argmax(axis=1)[holders]])
@@ -93,8 +92,9 @@ def decimal_mark(columns: Mapping[str, Spellings], delimiter: str, name: str) ->
     if comma and not point and delimiter != ",":
         return ","
     unsure = ["comma or group", *(["point or group"] if delimiter == ";" else [])]
-    for spelling in unsure if not point else ():
-        if column := numeric["."].get(spelling):
+    for spelling in unsure:
+        column = numeric["."].get(spelling)
+        if column and not point:
             raise ConfigError(
                 f"{columns[column][spelling]} in column {column!r} of {name} may have a decimal mark or a "
                 f"thousands separator. Pass decimal='.' or decimal=',', or types={{{column!r}: 'string'}}."

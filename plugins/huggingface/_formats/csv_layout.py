@@ -1,21 +1,18 @@
 """Finds a CSV file's delimiter and header, or says which option would settle them."""
 
-from __future__ import annotations
-
 import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from trainhooks import ConfigError, get_logger
 
-from .._io.decoding import BLOCK_CHARS
 from .._options import Options
+from .csv_dialect import Dialect
 from .schemas import check_distinct
 
 log = get_logger(__name__)
@@ -26,14 +23,10 @@ SAMPLED_ROWS = 200
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)*([eE][-+]?\d+)?")
 
 
-@dataclass(frozen=True)
-class Layout:
-    encoding: str
-    delimiter: str
-    names: tuple[str, ...]  # empty for a column without a heading
+class Layout(NamedTuple):
+    dialect: Dialect
+    names: Sequence[str]  # empty for a column without a heading
     skipped_lines: int  # up to the first row of data
-    quotes: bool = True  # whether a quote at the start of a cell encloses it
-    spaced: bool = False  # whether a space follows each delimiter
 
 
 class _Row(NamedTuple):
@@ -46,7 +39,7 @@ class _Row(NamedTuple):
 
 
 class _Reading(NamedTuple):
-    delimiter: str
+    dialect: Dialect
     above: list[_Row]  # what is taken for a title
     table: list[_Row]
     misfit: _Row | None
@@ -56,35 +49,30 @@ class _Reading(NamedTuple):
         return len(self.table[0].cells)
 
 
-def detect_layout(sample: str, name: str, encoding: str, options: Options) -> Layout:
-    lines = list(islice(io.StringIO(sample, newline=""), (options.skip_rows or 0) + 20 * SAMPLED_ROWS))
-    first, delimiter = options.skip_rows or 0, options.delimiter
-    if not first and lines and (told := re.fullmatch(r'"?sep=(.)"?\s*', lines[0])):  # Excel's own hint
-        first, delimiter = 1, delimiter or told[1]
-    quotes = {
-        one: _has_quoting(sample, one) if options.quotes is None else options.quotes
-        for one in delimiter or DELIMITERS
-    }
-    readings = [_read(lines, first, one, quoted, options) for one, quoted in quotes.items()]
-    found = [reading for reading in readings if reading is not None]
+def detect_layout(sample: str, name: str, options: Options) -> Layout:
+    first = options.skip_rows or 0
+    lines = list(islice(io.StringIO(sample, newline=""), first + 20 * SAMPLED_ROWS))
+    hint = None if first else re.match(r'"?sep=(.)"?[ \t]*(?![^\r\n])', sample)  # Excel's own
+    first += bool(hint)
+    delimiters = options.delimiter or (hint[1] if hint else DELIMITERS)
+    dialects = [Dialect.of(sample[sum(map(len, lines[:first])) :], one, options.quotes) for one in delimiters]
+    found = list(filter(None, (_read(lines, first, dialect, options) for dialect in dialects)))
     if not found:
-        return Layout(encoding, delimiter or ",", tuple(options.column_names or ()), len(lines))
+        return Layout(dialects[0], options.column_names or (), len(lines))
     reading = _choose(found, name)
     header = reading.table[0]
     if reading.misfit is not None:
         raise ConfigError(
             f"Line {reading.misfit.end_line} of {name} has {len(reading.misfit.cells)} cells, and line "
             f"{header.end_line} has {reading.width}. Mend the row; or pass skip_rows= if lines stand above "
-            f"the header, or delimiter= if it is not {reading.delimiter!r}."
+            f"the header, or delimiter= if it is not {reading.dialect.delimiter!r}."
         )
     if options.column_names is not None:
         if len(options.column_names) != reading.width:
             raise ConfigError(
                 f"{name} has {reading.width} columns; column_names= has {len(options.column_names)}."
             )
-        return Layout(
-            encoding, reading.delimiter, tuple(options.column_names), first, quotes[reading.delimiter]
-        )
+        return Layout(reading.dialect, options.column_names, first)
     names = tuple(cell.strip() for cell in header.cells)
     if options.skip_rows is None and _looks_like_data(names):
         raise ConfigError(
@@ -103,57 +91,11 @@ def detect_layout(sample: str, name: str, encoding: str, options: Options) -> La
             file=name,
             header_line=header.end_line,
         )
-    # After a space, a quote does not enclose a cell, so such a file is left as it is.
-    cells = [cell for row in reading.table for cell in row.cells[1:] if cell]
-    spaced = bool(cells) and all(cell[0] == " " and cell[1:2] != '"' for cell in cells)
-    return Layout(encoding, reading.delimiter, names, header.end_line, quotes[reading.delimiter], spaced)
+    return Layout(reading.dialect, names, header.end_line)
 
 
-def lines_of(cells: Mapping[str, str], text: Iterable[str], layout: Layout) -> dict[str, int]:
-    """The line on which each of these columns first has this cell."""
-    reader = _reader(text, layout.delimiter, layout.quotes)
-    sought = {at: name for at, name in enumerate(layout.names) if name in cells}
-    lines: dict[str, int] = {}
-    with suppress(csv.Error):
-        while sought and (row := next(reader, None)) is not None:
-            for at in [at for at in sought if row[at:] and row[at].strip() == cells[sought[at]]]:
-                lines[sought.pop(at)] = layout.skipped_lines + reader.line_num
-    return lines
-
-
-def _reader(lines: Iterable[str], delimiter: str, quotes: bool) -> Any:
-    """Only the shape matters here, and the csv module refuses long cells."""
-    plain = rf'[^"{re.escape(delimiter)}\r\n]'
-    long = re.compile(f"(?<!{plain})({plain}{{999}}){plain}+")
-    shortened = (
-        long.sub(r"\1", line) if len(line) > 999 and max(map(len, line.split(delimiter))) > 999 else line
-        for line in lines
-    )
-    return csv.reader(shortened, delimiter=delimiter, quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE)
-
-
-def whole_records(delimiter: str, quotes: bool, text: str) -> int:
-    """The length of the complete records at the start of the text."""
-    if not quotes or '"' not in text:
-        return max(text.rfind("\n"), text.rfind("\r")) + 1
-    # A quote is special only at the start of a cell, and must then close at its end. Arrow's parser
-    # would drop other quotes from the text, or join rows, without a word.
-    ends = re.escape(delimiter) + r"\r\n"
-    plain, quoted = r'[^"\r\n]*+', rf'[^"]*+(?:""[^"]*+)*+"(?=[{ends}])'
-    record = rf'{plain}(?:"(?:(?<=[^{ends}]")|{quoted}){plain})*+[\r\n]'
-    return re.match(f"(?:{record})*+", text).end()  # type: ignore[union-attr]
-
-
-def _has_quoting(sample: str, delimiter: str) -> bool:
-    """Many TSV files hold raw text, in which a quote is a character like any other."""
-    if delimiter != "\t":
-        return True
-    unparsed = len(sample) + 1 - whole_records(delimiter, True, sample + "\n")
-    return unparsed <= (BLOCK_CHARS // 8 if len(sample) >= BLOCK_CHARS else 0)  # a sample may end in a cell
-
-
-def _read(lines: list[str], first: int, delimiter: str, quotes: bool, options: Options) -> _Reading | None:
-    reader = _reader(lines[first:], delimiter, quotes)
+def _read(lines: list[str], first: int, dialect: Dialect, options: Options) -> _Reading | None:
+    reader = dialect.reader(lines[first:])
     rows: list[_Row] = []
     with suppress(csv.Error):  # judge by the rows so far; the full read reports what is wrong
         rows.extend(_Row(cells, first + reader.line_num) for cells in islice(reader, SAMPLED_ROWS))
@@ -164,12 +106,12 @@ def _read(lines: list[str], first: int, delimiter: str, quotes: bool, options: O
         return None
     widths = Counter(len(row.cells) for row in filled)
     width = max(widths, key=lambda one: (widths[one], one))
-    start = 0
-    if options.skip_rows is None and options.column_names is None:
-        start = _header_index(filled, rows, width)
+    start = (
+        _header_index(filled, rows, width) if options.skip_rows is None and not options.column_names else 0
+    )
     table = filled[start:]
     misfit = next((row for row in table if len(row.cells) != len(table[0].cells)), None)
-    return _Reading(delimiter, filled[:start], table, misfit)
+    return _Reading(dialect, filled[:start], table, misfit)
 
 
 def _header_index(filled: list[_Row], rows: list[_Row], width: int) -> int:
@@ -209,9 +151,11 @@ def _choose(readings: list[_Reading], name: str) -> _Reading:
     best, *others = sorted(split, key=fault)
     if others and fault(others[0]) == fault(best) and best.misfit is None:
         raise ConfigError(
-            f"{name} splits evenly at both {best.delimiter!r} and {others[0].delimiter!r}. Pass delimiter=."
+            f"{name} splits evenly at both {best.dialect.delimiter!r} and "
+            f"{others[0].dialect.delimiter!r}. Pass delimiter=."
         )
-    if best.above and any(cell[:1] == " " for cell in best.table[0].cells[1:]) and len(best.above) == 1:
+    is_like_prose = best.dialect.spaced or any(cell[:1] == " " for cell in best.table[0].cells[1:])
+    if len(best.above) == 1 and is_like_prose:
         raise ConfigError(
             f"{name} is either one column of text or a table under a title. Pass skip_rows= for a title, "
             "or for one column a delimiter= that the text does not hold, such as '\\t'."
@@ -230,7 +174,7 @@ def _has_second_heading(reading: _Reading) -> bool:
     )
 
 
-def _looks_like_data(cells: tuple[str, ...] | list[str]) -> bool:
+def _looks_like_data(cells: Sequence[str]) -> bool:
     named = [cell.strip() for cell in cells if cell.strip()]
     numbers = [cell for cell in named if _NUMBER.fullmatch(cell)]
     if numbers == [str(at) for at in range(len(numbers))] and len(numbers) > 1:

@@ -1,108 +1,111 @@
 """Image files, labelled by their folders or described by a metadata file."""
 
-from __future__ import annotations
-
-import posixpath
-import re
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import PurePath
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 import pyarrow as pa
 
-from trainhooks.streams import Piece, Source
+from trainhooks import get_logger
+from trainhooks.streams import Source
 
-from .._io.files import TABLE_BYTES, File, digest, look_at, reader_threads
+from .._io.files import TABLE_BYTES, File, digest_text, look_at, reader_threads
 from .._options import Options
+from .labels import class_numbers
 from .media import MEDIA_TYPE
-from .names import format_of
+from .pieces import FunctionPiece
 from .schemas import widest
 
+log = get_logger(__name__)
+
 PIECE_IMAGES = 64
-
-_METADATA = re.compile(r"metadata\.(csv|jsonl|parquet)")
-
-OpenTable = Callable[[Sequence[File], Options], Source]
-
-
-class _Images(Piece):
-    def __init__(self, files: Sequence[File], facts: pa.Table, schema: pa.Schema) -> None:
-        self._files, self._facts, self._schema = files, facts, schema
-        self.name, self.rows, self.nbytes = files[0].name, len(files), sum(file.size for file in files)
-
-    def tables(self) -> Iterator[pa.Table]:
-        arrays = [
-            pa.array(map(_image, self._files), MEDIA_TYPE) if name == "image" else self._facts[name]
-            for name in self._schema.names
-        ]
-        yield pa.Table.from_arrays(arrays, schema=self._schema)
-
-
-def _image(file: File) -> dict[str, object]:
-    content = file.fetch(0, file.size) if file.size else b""
-    file.refuse_pointer(content)
-    return {"bytes": content, "path": PurePath(file.name).name}
+FILE_COST = 8 << 10  # added to an image's bytes, or a shuffle of tiny ones would first open 100,000 files
+METADATA_FILES = ("/metadata.csv", "/metadata.jsonl", "/metadata.parquet")
 
 
 def open_images(
-    files: Sequence[File], beside: Sequence[File], options: Options, open_table: OpenTable
+    files: Sequence[File], beside: Sequence[File], metadata: Source | None, options: Options
 ) -> Source:
-    threads = reader_threads(any(file.remote for file in files))
-    look_at(files, lambda file: file.size, threads if files[0].remote else 1)
-    described = [file for file in beside if _METADATA.fullmatch(_path(file).name)]
-    files, facts = (
-        _described(files, described, beside, open_table) if described else (files, _labels(files, beside))
-    )
+    found = [file for file in files if file.format in ("imagefolder", None)]
+    if not found:
+        raise ValueError(f"{files[0].name} is not an image. Leave format= out.")
+    images, facts = _described(found, beside, metadata) if metadata else _labelled(found, beside)
+    if len(images) < len(found):
+        reason = "the metadata does not name them" if metadata else "they lie in no class's folder"
+        left_out = {file.name for file in found} - {file.name for file in images}
+        log.warning(f"images are left out, since {reason}", count=len(left_out), first=min(left_out))
+    threads = reader_threads(images)
+    look_at([file for file in images if file.remote], lambda file: file.size, threads)
+    sizes = [file.size for file in images]
     schema = widest([("the images", facts.schema.insert(0, pa.field("image", MEDIA_TYPE)))], options.columns)
-    pieces, start, nbytes = [], 0, 0
-    for stop, file in enumerate(files, 1):
-        nbytes += file.size
-        if nbytes >= TABLE_BYTES or stop - start == PIECE_IMAGES or stop == len(files):
-            # Taken, not sliced: a slice would be pickled with the whole table.
-            own = facts.take(list(range(start, stop))) if facts.num_columns else facts
-            pieces.append(_Images(files[start:stop], own, schema))
-            start, nbytes = stop, 0
-    identity = digest([(_path(file).name, file.size) for file in files], facts.to_pydict())
-    return Source(pieces, identity, schema, threads)
+    pieces = []
+    start = 0
+    nbytes = 0
+    for stop, size in enumerate(sizes, 1):
+        nbytes += size
+        if nbytes >= TABLE_BYTES or stop - start == PIECE_IMAGES or stop == len(images):
+            # Copied, since a slice would be pickled with the whole column.
+            own = {name: pa.concat_arrays(facts[name][start:stop].chunks) for name in facts.column_names}
+            read = partial(_tables, images[start:stop], own, schema)
+            pieces.append(
+                FunctionPiece(read, images[start].name, stop - start, nbytes + FILE_COST * (stop - start))
+            )
+            start = stop
+            nbytes = 0
+    listing = ", ".join(
+        f"({file.name.rpartition('/')[2]!r}, {size})" for file, size in zip(images, sizes, strict=True)
+    )
+    identity = digest_text(f"([{listing}], {facts.to_pydict()})")
+    # Release 0.1.0 found no labels in nested folders.
+    return Source(pieces, identity, schema, threads, former_identity=digest_text(f"([{listing}], {{}})"))
 
 
-def _path(file: File) -> PurePath:
-    return PurePath(file.name)
+def _tables(files: Sequence[File], facts: Mapping[str, pa.Array], schema: pa.Schema) -> Iterator[pa.Table]:
+    arrays = [
+        pa.array(map(_image, files), MEDIA_TYPE) if name == "image" else facts[name] for name in schema.names
+    ]
+    yield pa.Table.from_arrays(arrays, schema=schema)
 
 
-def _labels(files: Sequence[File], beside: Sequence[File]) -> pa.Table:
-    """Each folder's number among the sorted names. All splits count, so that they agree."""
-    from datasets.data_files import SPLIT_KEYWORDS
+def _image(file: File) -> dict[str, object]:
+    content = file.fetch(0, file.size)
+    file.refuse_pointer(content)
+    return {"bytes": content, "path": file.name.rpartition("/")[2]}
 
-    depths = {len(_path(file).parts) for file in files}
-    images = map(_path, [*files, *(file for file in beside if format_of(file.name) == "imagefolder")])
-    names = sorted({path.parent.name for path in images if len(path.parts) in depths})
-    splits = {word for words in SPLIT_KEYWORDS.values() for word in words}
-    if len(depths) > 1 or len(names) < 2 or splits.issuperset(map(str.lower, names)):
-        return pa.table({})
-    numbers = {name: number for number, name in enumerate(names)}
-    return pa.table({"label": [numbers[_path(file).parent.name] for file in files]})
+
+def _labelled(files: Sequence[File], beside: Sequence[File]) -> tuple[Sequence[File], pa.Table]:
+    """The images that have a class, with its number; or all, where there are no classes."""
+    folders = [file.name.rpartition("/")[0] for file in files]
+    others = {
+        file.name.rpartition("/")[0]
+        for file in beside
+        if file.format == "imagefolder" or file.name.endswith("/")
+    }
+    numbers = class_numbers(set(folders), others)
+    labels = [numbers[folder] for folder in folders if folder in numbers]
+    if 2 * len(labels) <= len(files):
+        return files, pa.table({})
+    labelled = [file for file, folder in zip(files, folders, strict=True) if folder in numbers]
+    return labelled, pa.table({"label": labels})
 
 
 def _described(
-    files: Sequence[File], metadata: Sequence[File], beside: Sequence[File], open_table: OpenTable
+    files: Sequence[File], beside: Sequence[File], metadata: Source
 ) -> tuple[Sequence[File], pa.Table]:
     """The images that the metadata names under `file_name`, and its other columns."""
-    chosen, known = {_path(file): file for file in files}, set(map(_path, beside))
-    source = open_table(metadata, Options())
-    folders = {file.name: _path(file).parent for file in metadata}
-    named, tables = [], []
-    for piece in source.pieces:
+    chosen = {os.path.normpath(file.name): file for file in files}
+    known = {os.path.normpath(file.name) for file in beside}
+    named = []
+    tables = []
+    for piece in metadata.pieces:
         for table in piece.tables():
             if "file_name" not in table.schema.names:
                 raise ValueError(f"{piece.name} needs a column file_name, with the path of each image.")
-            paths = [
-                folders[piece.name] / posixpath.normpath(str(name).replace("\\", "/"))
-                for name in table["file_name"].to_pylist()
-            ]
-            if missing := [path for path in paths if path not in known]:
-                raise FileNotFoundError(f"{piece.name} names {missing[0].name}, which is not in its folder.")
+            written = [str(name).replace("\\", "/") for name in table["file_name"].to_pylist()]
+            paths = [os.path.normpath(os.path.join(piece.name, "..", name)) for name in written]
+            missing = [name for name, path in zip(written, paths, strict=True) if path not in known]
+            if missing:
+                raise FileNotFoundError(f"{piece.name} names {missing[0]}, which is not in its folder.")
             named += [chosen[path] for path in paths if path in chosen]
             tables.append(table.filter([path in chosen for path in paths]).drop_columns("file_name"))
-    if not named:
-        return files, pa.table({})
-    return named, pa.concat_tables(tables).combine_chunks()
+    return (named, pa.concat_tables(tables).combine_chunks()) if named else (files, pa.table({}))

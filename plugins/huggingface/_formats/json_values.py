@@ -1,10 +1,8 @@
 """From JSON text to Arrow columns that hold the values as they were written."""
 
-from __future__ import annotations
-
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -14,13 +12,14 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from .._json_type import JSON_VALUES
+from .._options import Options
 from .schemas import is_text, with_leaves
 
 MAX_DEPTH = 64
 
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
 _BRACKETS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff"), bytes(set(range(256)) - set(b"[{]}"))
-_GAP = re.compile(r"[\s\x1a]*")
+_VALUE_START = re.compile(r"[^\s\x1a]")
 
 
 class Block(NamedTuple):
@@ -37,8 +36,10 @@ class Block(NamedTuple):
 
     def values(self, *, lines: bool = True, distinct_keys: bool = False) -> Iterator[tuple[int, Any]]:
         """Each value with its offset."""
-        decoder, at = json.JSONDecoder(object_pairs_hook=_distinct if distinct_keys else None), 0
-        while (at := _GAP.match(self.text, at).end()) < len(self.text):  # type: ignore[union-attr]
+        decoder = json.JSONDecoder(object_pairs_hook=_distinct if distinct_keys else None)
+        end = 0
+        while found := _VALUE_START.search(self.text, end):
+            at = found.start()
             try:
                 value, end = decoder.raw_decode(self.text, at)
             except ValueError as error:
@@ -48,7 +49,6 @@ class Block(NamedTuple):
                     f"The text in {place} is not valid JSON: {getattr(error, 'msg', error)}."
                 ) from None
             yield at, value
-            at = end
 
     def checked_bytes(self) -> bytes:
         """Parsers recurse, and Arrow's would crash the process."""
@@ -65,46 +65,45 @@ def _depth(text: bytes) -> int:
 
 
 def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(found := dict(pairs)) < len(pairs):
+    if len(dict(pairs)) < len(pairs):
         raise ValueError("an object has the same key twice")
-    return found
+    return dict(pairs)
 
 
 def parse(
     block: Block,
-    columns: Sequence[str] | None,
+    options: Options,
     types: Mapping[str, pa.DataType],
-    uneven: Callable[[str], bool],
-) -> tuple[pa.Table, int]:
-    """The block's table, and its size. Arrow parses it, and Python the columns that Arrow may get wrong.
+    warn_of_keys: Callable[..., None] | None = None,
+) -> pa.Table:
+    """Arrow parses the block, and Python the columns that Arrow may get wrong.
 
-    `uneven` says whether a column's objects, which differ in their keys, are to be kept as JSON values.
+    Objects that differ in their keys become JSON values. With `warn_of_keys` they become structs, since
+    the column's type is settled.
     """
     repeats = False
     try:
         table = _read(block.checked_bytes())
+        arrays = dict(zip(table.schema.names, table.columns, strict=True))
+        doubtful = [
+            name for name in arrays if options.wants(name) and _may_be_wrong(arrays[name], types.get(name))
+        ]
+        if not doubtful:
+            return table
     except pa.ArrowInvalid as error:  # mixed types, bad syntax, or the NaN that Python writes
-        table, repeats = None, "twice" in str(error)
-    arrays = {} if table is None else dict(zip(table.schema.names, table.columns, strict=True))
-    doubtful = [
-        name
-        for name, array in arrays.items()
-        if name in (columns or [name]) and _may_be_wrong(array, types.get(name))
-    ]
-    if table is not None and not doubtful:
-        return table, table.nbytes
+        arrays = {}
+        doubtful = []
+        repeats = "twice" in str(error)
     records = dict(block.values(distinct_keys=repeats))
     for offset, record in records.items():
         if not isinstance(record, dict):
             raise ValueError(f"The rows must be JSON objects, and that in {block.place(offset)} is not.")
     for name in doubtful or dict.fromkeys(chain.from_iterable(records.values())):
-        values = {offset: record.get(name) for offset, record in records.items()}
-        wanted = name in (columns or [name])
-        arrays[name] = (
-            _column(name, values, types.get(name), block, uneven) if wanted else pa.nulls(len(values))
-        )
-    exact = pa.table(arrays)
-    return exact, (exact if table is None else table).nbytes
+        values = {
+            offset: record.get(name) if options.wants(name) else None for offset, record in records.items()
+        }
+        arrays[name] = _column(name, values, types.get(name), block, warn_of_keys)
+    return pa.table(arrays)
 
 
 def _read(content: bytes) -> pa.Table:
@@ -141,7 +140,7 @@ def _column(
     found: Mapping[int, Any],
     declared: pa.DataType | None,
     block: Block,
-    uneven: Callable[[str], bool],
+    warn_of_keys: Callable[..., None] | None,
 ) -> pa.Array:
     values = list(found.values())
     if declared is not None and is_text(declared):
@@ -154,8 +153,10 @@ def _column(
         if not any(isinstance(one, dict | list) for one in values):
             raise _misfit(name, found, block)
         return _as_json(values)
-    elif declared is None and not _fit_one_type(values, same_keys=True) and uneven(name):
-        return _as_json(values)
+    elif declared is None and not _fit_one_type(values, same_keys=True):
+        if warn_of_keys is None:
+            return _as_json(values)
+        warn_of_keys(column=name)
     try:
         return pa.array(values)
     except UnicodeError:

@@ -1,9 +1,6 @@
 """Images, audio and other media travel as bytes, because a path means nothing on another machine."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
@@ -12,34 +9,26 @@ import pyarrow.compute as pc
 MEDIA_TYPE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 
 
-@dataclass(frozen=True)
-class Media:
-    features: Mapping[str, Any]
-    tokens: Mapping[str, Any] = field(repr=False)
+def stored_features(schema: pa.Schema) -> Any:
+    """The features of a file that `datasets` wrote, if it may hold media."""
+    if b"huggingface" not in (schema.metadata or {}) or not any("path" in str(kind) for kind in schema.types):
+        return None
+    from datasets import Features
 
-    @classmethod
-    def in_features(cls, features: Mapping[str, Any] | None, tokens: Mapping[str, Any]) -> Media | None:
-        found = {name: feature for name, feature in (features or {}).items() if _holds_media(feature)}
-        return cls(found, tokens) if found else None
+    return Features.from_arrow_schema(schema)
 
-    @classmethod
-    def in_schema(cls, schema: pa.Schema) -> Media | None:
-        """The media columns of a file that `datasets` wrote."""
-        if b"huggingface" not in (schema.metadata or {}) or not any("path" in str(t) for t in schema.types):
-            return None
-        from datasets import Features
 
-        return cls.in_features(Features.from_arrow_schema(schema), {})
+def with_media_bytes(
+    table: pa.Table, features: Mapping[str, Any] | None, tokens: Mapping[str, Any] | None = None
+) -> pa.Table:
+    """The table with the bytes of media that it holds by their paths. `tokens` are by Hub repository."""
+    for name, feature in (features or {}).items():
+        if _holds_media(feature) and name in table.schema.names and not _has_all_bytes(table[name]):
+            from datasets.table import embed_array_storage
 
-    def embed(self, table: pa.Table) -> pa.Table:
-        from datasets.table import embed_array_storage
-
-        for name, feature in self.features.items():
-            at = table.schema.get_field_index(name)
-            if at >= 0 and not _has_all_bytes(table[name]):
-                embedded = embed_array_storage(table[name], feature, token_per_repo_id=dict(self.tokens))
-                table = table.set_column(at, name, embedded)
-        return table
+            embedded = embed_array_storage(table[name], feature, token_per_repo_id=dict(tokens or {}))
+            table = table.set_column(table.schema.get_field_index(name), name, embedded)
+    return table
 
 
 def _holds_media(feature: Any) -> bool:
@@ -51,6 +40,5 @@ def _holds_media(feature: Any) -> bool:
 
 
 def _has_all_bytes(column: pa.ChunkedArray) -> bool:
-    if not pa.types.is_struct(column.type) or column.type.get_field_index("bytes") < 0:
-        return False
-    return bool(pc.struct_field(column, "bytes").null_count == column.null_count)
+    is_flat = pa.types.is_struct(column.type) and "bytes" in column.type.names
+    return bool(is_flat and pc.struct_field(column, "bytes").null_count == column.null_count)

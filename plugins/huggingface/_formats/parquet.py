@@ -1,10 +1,9 @@
 """Parquet files, split by row group."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,7 +12,7 @@ from trainhooks.streams import Piece, Source
 
 from .._io.files import TABLE_BYTES, File, digest, look_at, reader_threads
 from .._options import Options
-from .media import Media
+from .media import stored_features, with_media_bytes
 from .schemas import check_columns, conform, widest, with_declared
 
 FOOTER_THREADS = 16
@@ -33,15 +32,18 @@ class Shard:
     footer: pq.FileMetaData | None
     footer_bytes: int
     fingerprint: str
-    int96: list[str]  # the columns that hold such timestamps
+    int96: list[str]  # the columns of such timestamps, if they are to be read in nanoseconds
+    convert: Callable[[pa.Table], pa.Table] | None = None  # from the stored rows to those of the stream
 
 
-def read_footers(files: Sequence[File], columns: Sequence[str] | None) -> list[Shard]:
-    read = partial(_read_footer, columns=columns, keep=KEPT_FOOTER_BYTES // max(len(files), 1))
+def read_footers(
+    files: Sequence[File], columns: Sequence[str] | None, types: Mapping[str, pa.DataType]
+) -> list[Shard]:
+    read = partial(_read_footer, columns=columns, types=types, keep=KEPT_FOOTER_BYTES // max(len(files), 1))
     return look_at(files, read, FOOTER_THREADS if any(file.remote for file in files) else 1)
 
 
-def _read_footer(file: File, columns: Sequence[str] | None, keep: int) -> Shard:
+def _read_footer(file: File, columns: Sequence[str] | None, types: Mapping[str, Any], keep: int) -> Shard:
     tail = file.tail()
     file.refuse_pointer(tail)
     length = int.from_bytes(tail[-8:-4], "little") + 8
@@ -49,9 +51,11 @@ def _read_footer(file: File, columns: Sequence[str] | None, keep: int) -> Shard:
         raise ValueError(
             f"{file.name} is not a whole Parquet file. It is cut short, compressed or another format."
         )
-    fingerprint = file.fingerprint(tail)
+    file.note_tail(tail)
+    fingerprint = digest(file.size, tail)
     parquet = _parsed_footer(file, fingerprint, length, tail, noted=length > min(keep, len(tail)))
-    footer, schema = parquet.metadata, parquet.schema_arrow
+    footer = parquet.metadata
+    schema = parquet.schema_arrow
     chosen = [name for name in schema.names if columns is None or name in columns]
     prefixes = tuple(f"{name}." for name in chosen)
     leaves = [
@@ -62,17 +66,21 @@ def _read_footer(file: File, columns: Sequence[str] | None, keep: int) -> Shard:
     # Looking at every column of every row group would take seconds for a wide file.
     scale = _decoded_bytes(largest, leaves) / max(largest.total_byte_size, 1) if largest else 0
     groups = [(group.num_rows, round(group.total_byte_size * scale)) for group in stored]
-    int96 = [f"{one.path}." for one in map(footer.schema.column, leaves) if one.physical_type == "INT96"]
-    timed = [name for name in chosen if any(path.startswith(f"{name}.") for path in int96)]
-    return Shard(file, schema, chosen, groups, footer if length <= keep else None, length, fingerprint, timed)
+    paths = [f"{one.path}." for one in map(footer.schema.column, leaves) if one.physical_type == "INT96"]
+    timed = [name for name in chosen if any(path.startswith(f"{name}.") for path in paths)]
+    int96 = (
+        timed
+        if any("timestamp[ns" in str(types.get(name, schema.field(name).type)) for name in timed)
+        else []
+    )
+    return Shard(file, schema, chosen, groups, footer if length <= keep else None, length, fingerprint, int96)
 
 
 def _parsed_footer(file: File, fingerprint: str, length: int, tail: bytes, *, noted: bool) -> pq.ParquetFile:
     """A footer that is `noted` comes from the server once, and from the disk after that."""
 
     def fetch() -> bytes:
-        rest = file.fetch(file.size - length, file.size - len(tail)) if length > len(tail) else b""
-        return rest + tail[-length:]
+        return file.fetch(file.size - length, file.size - len(tail)) + tail[-length:]
 
     content = file.notes.once(digest(file.name, fingerprint), fetch) if noted and file.notes else fetch()
     return pq.ParquetFile(pa.BufferReader(content))
@@ -93,22 +101,21 @@ class RowGroups(Piece):
     rows: int
     nbytes: int
 
-    def __init__(self, shard: Shard, groups: range, schema: pa.Schema | None, media: Media | None) -> None:
-        self._shard, self._groups, self._schema, self._media = shard, groups, schema, media
+    def __init__(self, shard: Shard, groups: range) -> None:
+        self._shard = shard
+        self._groups = groups
         self.name = shard.file.name
         self.rows = sum(shard.groups[at][0] for at in groups)
         self.nbytes = sum(shard.groups[at][1] for at in groups)
 
     def joined(self, following: Piece) -> Piece | None:
-        # Small row groups would each cost a round trip.
+        """Small row groups would each cost a round trip."""
         if not isinstance(following, RowGroups) or following._shard is not self._shard:
             return None
-        if following._groups.start != self._groups.stop or self.nbytes + following.nbytes > JOINED_BYTES:
-            return None
-        if len(self._groups) >= 64:
-            return None
-        groups = range(self._groups.start, following._groups.stop)
-        return RowGroups(self._shard, groups, self._schema, self._media)
+        is_small = self.nbytes + following.nbytes <= JOINED_BYTES and len(self._groups) < 64
+        if is_small and following._groups.start == self._groups.stop:
+            return RowGroups(self._shard, range(self._groups.start, following._groups.stop))
+        return None
 
     def tables(self) -> Iterator[pa.Table]:
         shard = self._shard
@@ -136,15 +143,11 @@ class RowGroups(Piece):
                     yield pa.Table.from_batches([batch])
 
         # In nanoseconds, Arrow wraps INT96 timestamps around without a word. Microseconds hold them all.
-        known = self._schema or shard.schema
-        fine = any("timestamp[ns" in str(known.field(name).type) for name in shard.int96)
-        for coarse in read(shard.int96, "us") if fine else ():
+        for coarse in read(shard.int96, "us") if shard.int96 else ():
             for name in shard.int96:
                 _check_in_range(coarse[name], shard.schema.field(name), self.name)
-        for table in read(shard.columns, "ns" if fine else "us"):
-            if self._schema is not None:
-                table = conform(table, self._schema, self.name)
-            yield self._media.embed(table) if self._media else table
+        for table in read(shard.columns, "ns" if shard.int96 else "us"):
+            yield shard.convert(table) if shard.convert else table
 
 
 def _check_in_range(column: pa.ChunkedArray, field: pa.Field, origin: str) -> None:
@@ -158,20 +161,23 @@ def _check_in_range(column: pa.ChunkedArray, field: pa.Field, origin: str) -> No
 
 
 def row_groups(
-    shard: Shard,
-    schema: pa.Schema | None = None,
-    media: Media | None = None,
-    chosen: Sequence[int] | None = None,
+    shard: Shard, convert: Callable[..., pa.Table], chosen: Sequence[int] | None = None
 ) -> list[RowGroups]:
-    filled = [at for at in (range(len(shard.groups)) if chosen is None else chosen) if shard.groups[at][0]]
-    return [RowGroups(shard, range(at, at + 1), schema, media) for at in filled]
+    """A piece for each that has rows. `convert` gets each table, and the file's name as `origin`."""
+    shard = replace(shard, convert=partial(convert, origin=shard.file.name))
+    numbers = range(len(shard.groups)) if chosen is None else chosen
+    return [RowGroups(shard, range(at, at + 1)) for at in numbers if shard.groups[at][0]]
 
 
 def open_parquet(files: Sequence[File], options: Options) -> Source:
-    shards = read_footers(files, options.columns)
+    shards = read_footers(files, options.columns, options.types or {})
     check_columns(options.types, list(dict.fromkeys(name for one in shards for name in one.schema.names)))
-    schema = widest([(one.file.name, with_declared(one.schema, options)) for one in shards], options.columns)
-    media = Media.in_schema(shards[0].schema)
-    pieces = [piece for shard in shards for piece in row_groups(shard, schema, media)]
-    identity = digest([shard.fingerprint for shard in shards])
-    return Source(pieces, identity, schema, reader_threads(any(file.remote for file in files)))
+    declared = [(shard.file.name, with_declared(shard.schema, options.types)) for shard in shards]
+    schema = widest(declared, options.columns)
+    convert = partial(_converted, schema, stored_features(shards[0].schema))
+    pieces = [piece for shard in shards for piece in row_groups(shard, convert)]
+    return Source(pieces, digest([shard.fingerprint for shard in shards]), schema, reader_threads(files))
+
+
+def _converted(schema: pa.Schema, features: Any, table: pa.Table, origin: str) -> pa.Table:
+    return with_media_bytes(conform(table, schema, origin), features)

@@ -1,16 +1,12 @@
 """One schema for shards whose own schemas drift."""
 
-from __future__ import annotations
-
-import difflib
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import pyarrow as pa
 
 from trainhooks import ConfigError
-
-from .._options import Options
+from trainhooks.support import suggest
 
 _VIEWS = {"string_view": pa.string(), "binary_view": pa.binary()}
 
@@ -36,11 +32,14 @@ def widest(schemas: Iterable[tuple[str, pa.Schema]], columns: Sequence[str] | No
                     "read. Leave it out with columns=."
                 )
             # Another shard may lack the column, and Arrow cannot reorder the rows of its view types.
-            field = field.with_nullable(True).with_type(with_leaves(field.type, _without_view))
+            field = field.with_nullable(True).with_type(
+                with_leaves(field.type, lambda kind: _VIEWS.get(str(kind), kind))
+            )
             known = fields.get(field.name)
             wider = field if known is None else _wider(known, origins[field.name], field, origin)
             if known is None or wider != known:
-                fields[field.name], origins[field.name] = wider, origin
+                fields[field.name] = wider
+                origins[field.name] = origin
     check_columns(columns, list(names))
     return pa.schema([fields[name] for name in columns or fields])
 
@@ -60,10 +59,6 @@ def with_leaves(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType])
     if pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
         return pa.list_(changed(kind.value_field), getattr(kind, "list_size", -1))
     return change(kind)
-
-
-def _without_view(kind: pa.DataType) -> pa.DataType:
-    return _VIEWS.get(str(kind), kind)
 
 
 def size_of(table: pa.Table | pa.RecordBatch) -> int:
@@ -115,9 +110,7 @@ def conform(table: pa.Table, schema: pa.Schema, origin: str) -> pa.Table:
 def check_columns(wanted: Iterable[str] | None, present: Sequence[str]) -> None:
     for name in wanted or ():
         if name not in present:
-            nearest = difflib.get_close_matches(name, present, 1)
-            hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Its columns are {list(present[:50])}."
-            raise ConfigError(f"The data has no column {name!r}. {hint}")
+            raise ConfigError(f"The data has no column {name!r}. {suggest(name, present)}")
 
 
 def check_distinct(names: Sequence[str], origin: str) -> None:
@@ -126,9 +119,9 @@ def check_distinct(names: Sequence[str], origin: str) -> None:
             raise ValueError(f"{origin} has {count} columns named {name!r}. Give each its own name.")
 
 
-def with_declared(schema: pa.Schema, options: Options) -> pa.Schema:
-    """The schema with the types that the user gave."""
-    for name, kind in (options.types or {}).items():
-        at = schema.get_field_index(name)
-        schema = schema.append(pa.field(name, kind)) if at < 0 else schema.set(at, pa.field(name, kind))
-    return schema
+def with_declared(schema: pa.Schema, types: Mapping[str, pa.DataType] | None) -> pa.Schema:
+    """The schema with the types that the user gave, and with their columns where it lacks them."""
+    if not types:
+        return schema
+    present = [field.with_type(types.get(field.name, field.type)) for field in schema]
+    return pa.schema([*present, *(pa.field(name, types[name]) for name in types if name not in schema.names)])

@@ -1,75 +1,73 @@
 """WebDataset: tar archives in which neighbouring files of one name, such as 7.jpg and 7.cls, make a row."""
 
-from __future__ import annotations
-
 import json
 import posixpath
 import tarfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
 import pyarrow as pa
 
-from .._io.files import TABLE_BYTES, File
+from .._io.decoding import decompressed
+from .._io.files import File
 from .._json_type import JSON_VALUES
-from .._options import Options
 from .media import MEDIA_TYPE
-from .schemas import conform, widest
-from .sequential import SAMPLE_BYTES, Scan, check_no_new_column, scan_tables
+from .sequential import SAMPLE_BYTES, Format
 
 KEY = "__key__"
+MAX_SAMPLE_BYTES = 512 << 20
 
 
-class WebDataset:
-    option_names: Sequence[str] = ()
-
-    def __init__(self, options: Options) -> None:
-        self._options = options
-
-    def scan(self, file: File, limit: int) -> Scan:
-        return scan_tables(self._parsed(file, SAMPLE_BYTES), limit)
-
-    def schema(self, scans: Sequence[tuple[str, Scan]], complete: bool) -> pa.Schema:
-        return widest([(name, one) for name, scan in scans for one in scan.found], self._options.columns)
-
-    def tables(self, file: File, layout: None, schema: pa.Schema) -> Iterator[pa.Table]:
-        for table in self._parsed(file, TABLE_BYTES):
-            check_no_new_column(table.schema.names, schema, self._options, file.name)
-            yield conform(table, schema, file.name)
-
-    def _parsed(self, file: File, table_bytes: int) -> Iterator[pa.Table]:
+class WebDataset(Format):
+    def parse(self, file: File) -> Iterator[pa.Table]:
         rows: list[dict[str, Any]] = []
         nbytes = 0
-        for path, content in _members(file):
-            folder, name = posixpath.split(path)
+        seen: dict[str, set[str]] = {}  # the columns of each key so far
+        for member, content in _members(file):
+            folder, name = posixpath.split(member.name)
             stem, _, column = name.partition(".")
             if not stem or not column:  # such as the ._ files that macOS adds
                 continue
             key = posixpath.join(folder, stem)
             if not rows or rows[-1][KEY] != key:
-                if nbytes > table_bytes:
+                if column not in seen.get(key, [column]):
+                    raise ValueError(
+                        f"In {file.name}, {member.name} lies apart from the other files of its sample, and "
+                        "they must be together. Pack the archive again with tar --sort=name."
+                    )
+                if nbytes > SAMPLE_BYTES:
                     yield _table(rows)
-                    rows, nbytes = [], 0
+                    rows = []
+                    nbytes = 0
                 rows.append({KEY: key})
             if column in rows[-1]:
-                raise ValueError(f"{file.name} holds {path} twice. Give each sample its own name.")
-            wanted = column in (self._options.columns or [column])
+                raise ValueError(f"{file.name} holds {member.name} twice. Give each sample its own name.")
+            seen.setdefault(key, set()).add(column)
+            wanted = self.options.wants(column)
+            nbytes += tarfile.BLOCKSIZE + (member.size if wanted else 0)
+            if nbytes > MAX_SAMPLE_BYTES:
+                raise ValueError(
+                    f"{member.name} in {file.name} takes its sample past the limit of "
+                    f"{MAX_SAMPLE_BYTES >> 20} MB. Leave its column out with columns=."
+                )
             try:
-                rows[-1][column] = _decoded(content, _type_of(column), path) if wanted else None
-            except (ValueError, RecursionError) as error:
-                raise ValueError(f"Cannot decode {path} in {file.name}: {error}") from error
-            nbytes += len(content) + tarfile.BLOCKSIZE
+                rows[-1][column] = _decoded(content.read(), _type_of(column), member.name) if wanted else None
+            except (ValueError, RecursionError, tarfile.TarError) as error:
+                raise ValueError(
+                    f"Cannot read {file.name} as a tar archive, at {member.name}: {error}"
+                ) from error
         if rows:
             yield _table(rows)
 
 
-def _members(file: File) -> Iterator[tuple[str, bytes]]:
+def _members(file: File) -> Iterator[tuple[tarfile.TarInfo, Any]]:
+    """Each file, and its content as a stream."""
     try:
-        with file.decompressed() as stream, tarfile.open(fileobj=stream, mode="r|") as archive:
+        with decompressed(file) as stream, tarfile.open(fileobj=stream, mode="r|") as archive:
             for member in archive:
-                if member.isfile() and (content := archive.extractfile(member)):
-                    yield member.name, content.read()
+                if member.isfile():
+                    yield member, archive.extractfile(member)
                 elif not member.isdir():
                     raise tarfile.ReadError(f"{member.name} is a link; pack with --hard-dereference -h")
             # tarfile takes a missing or damaged header for the end, which two empty blocks should mark.

@@ -1,13 +1,11 @@
 """Bytes kept in a folder that processes share. Whatever goes wrong there costs a download and no more."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -29,8 +27,14 @@ class Cache:
     """
 
     def __init__(self, folder: str | os.PathLike[str], limit: int | None) -> None:
-        self._root, self._limit = Path(folder).expanduser().absolute() / LAYOUT, limit
-        self._opened, self._full = time.time(), False
+        self._root = Path(folder).expanduser().absolute() / LAYOUT
+        self._limit = limit
+        self._opened_at = time.time()
+        self._full = False
+
+    def get(self, key: str) -> bytes | None:
+        """What `once` has kept, if it is still there."""
+        return _load(self._root / "entries" / key / "0")
 
     def once(self, key: str, make: Callable[[], bytes]) -> bytes:
         """The entry. Of the processes that miss it together, one makes it and the others wait."""
@@ -50,18 +54,20 @@ class Cache:
     def _entries(self, key: str, numbers: range, make: Callable[[range], Sequence[bytes]]) -> list[bytes]:
         paths = {number: self._root / "entries" / key / str(number) for number in numbers}
         found = {number: _load(path) for number, path in paths.items()}
-        if missing := [number for number in numbers if found[number] is None]:
+        if None in found.values():
             with ExitStack() as stack:
+                first_missing = next(paths[number] for number in numbers if found[number] is None)
                 with suppress(OSError, NotImplementedError):  # without the lock, both processes fetch
                     if not self._full:
-                        stack.enter_context(self._lock(str(zlib.crc32(bytes(paths[missing[0]])) % 1024)))
-                found.update({number: _load(paths[number]) for number in missing})
-                if missing := [number for number in missing if found[number] is None]:
+                        stack.enter_context(self._lock(str(zlib.crc32(bytes(first_missing)) % 1024)))
+                found = {number: found[number] or _load(paths[number]) for number in numbers}
+                missing = [number for number in numbers if found[number] is None]
+                if missing:
                     span = range(missing[0], missing[-1] + 1)
                     found.update(zip(span, make(span), strict=True))
-                    # The first comes last, so that others who want this range wait at the same lock.
-                    for number in reversed(missing):
-                        self._keep(paths[number], found[number] or b"")
+                # The first comes last, so that others who want this range wait at the same lock.
+                for number in reversed(missing):
+                    self._keep(paths[number], found[number] or b"")
         return [content or b"" for content in found.values()]
 
     def _lock(self, name: str) -> FileLock:
@@ -72,8 +78,11 @@ class Cache:
         if self._full:
             return
         entry = zlib.crc32(content, 1).to_bytes(4) + content
+        draft = self._root / "draft"  # of one name, so that kills leave no more than one behind
         try:
-            with self._lock("writing"), self._room_for(len(entry)) as draft:
+            with self._lock("writing"), ExitStack() as stack:
+                stack.callback(draft.unlink, missing_ok=True)
+                self._make_room(len(entry))
                 draft.write_bytes(entry)
                 path.parent.mkdir(parents=True, exist_ok=True)
                 draft.replace(path)
@@ -81,10 +90,9 @@ class Cache:
             self._full = True
             log.warning("the cache takes no more; reading goes on", folder=str(self._root), cause=str(error))
 
-    @contextmanager
-    def _room_for(self, needed: int) -> Iterator[Path]:
+    def _make_room(self, needed: int) -> None:
         """Counts the bytes before they are written, so that a kill leaves the count too high, not too low."""
-        tally, draft = self._root / "bytes", self._root / "draft"
+        tally = self._root / "bytes"
         try:
             used = int(tally.read_bytes())
         except (FileNotFoundError, ValueError):
@@ -96,11 +104,7 @@ class Cache:
         disk = shutil.disk_usage(self._root)
         if disk.free - needed < min(SPARE_BYTES, disk.total // 20):
             raise OSError("the disk is nearly full")
-        try:
-            tally.write_text(str(used + needed))
-            yield draft
-        finally:
-            draft.unlink(missing_ok=True)
+        tally.write_text(str(used + needed))
 
     def _stock(self) -> list[tuple[float, int, Path]]:
         stats = {path: path.stat() for path in self._root.glob("entries/*/*")}
@@ -111,7 +115,7 @@ class Cache:
         stock = self._stock()
         used = sum(size for _, size, _ in stock)
         for last_use, size, path in stock:
-            if used <= target or last_use >= self._opened:
+            if used <= target or last_use >= self._opened_at:
                 break
             path.unlink()
             used -= size

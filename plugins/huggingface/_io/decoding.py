@@ -1,125 +1,115 @@
-"""Text files in any common encoding, cut into blocks of whole records."""
-
-from __future__ import annotations
+"""From a file's bytes to its content: unpacked, as text, and cut into blocks of whole records."""
 
 import codecs
 import io
-import math
+import json
+import lzma
 import re
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
-from charset_normalizer import from_bytes
+import pyarrow as pa
 
-from trainhooks import ConfigError, get_logger
+from trainhooks import ConfigError
 
-from .files import File
-
-log = get_logger(__name__)
+from .files import EDGE_BYTES, File
 
 BLOCK_CHARS = 1 << 20
 MAX_RECORD_CHARS = 64 << 20
 
-SAMPLE_BYTES = 1 << 16
 
-_INSIDE_CHARACTER = re.compile(rb"[\x80-\xbf]|.?[\xdc-\xdf]", re.DOTALL)  # of UTF-8, or a UTF-16 pair
-# Nearly any bytes decode as cp1252, and the library finds more noise in French than in misread Polish.
-# No Western text has a symbol before a letter, four odd characters in a row, or the start of a UTF-8 one.
-_NOT_WESTERN = re.compile(
-    rb"[\x83\x87-\x89\x98\xa4\xa6\xa8\xac\xaf\xb3\xb8\xb9\xbe][A-Za-z\xc0-\xff]"
-    rb"|[\x80-\xff]{4}|[\xc2\xc3][\x80-\xbf]"
-)
-
-
-def detect_encoding(file: File, limit: int) -> str:
-    """The encoding of about the first `limit` bytes, if it is one of those that need no option."""
-    sample = _sample(file, limit)
-    # Free to choose UTF-16 without a mark, the library takes much Western text for Chinese.
-    unmarked = ["utf_16_le", "utf_16_be"] if b"\0" in sample[:2] else ["utf_8", "cp1252"]
-    matches = from_bytes(
-        sample, cp_isolation=["utf_16", "utf_32", *unmarked], threshold=math.inf, preemptive_behaviour=False
-    )
-    match = min(matches, key=lambda one: one.encoding == "cp1252", default=None)
-    if match is None or (match.encoding == "cp1252" and _NOT_WESTERN.search(sample)):
-        raise ConfigError(f"{file.name} is not UTF-8, UTF-16 or cp1252. Name its encoding with encoding=.")
-    if match.encoding == "cp1252":
-        log.warning(
-            "the file is not UTF-8 and is read as cp1252; pass encoding= to confirm or change", file=file.name
+def _only_member(stream: Any) -> Any:
+    archive = zipfile.ZipFile(stream)
+    members = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX" not in name]
+    if len(members) != 1:
+        raise zipfile.BadZipFile(
+            f"it is a zip archive of {len(members)} files, or a spreadsheet. Unpack it, or save it as CSV."
         )
-    return codecs.lookup(match.encoding).name
+    return archive.open(members[0])
 
 
-def _sample(file: File, limit: int) -> bytes:
-    """The first block that is more than plain ASCII, ending with a whole character."""
-    with file.decompressed() as stream:
-        for _ in range(limit // SAMPLE_BYTES + 1):
-            block = stream.read(SAMPLE_BYTES)
-            if not block:
-                break
-            if not block.isascii() or b"\0" in block[:2]:
-                while _INSIDE_CHARACTER.match(stream.peek(2)[:2]) and len(block) < 2 * SAMPLE_BYTES:
-                    block += stream.read(4)
-                return block
-    return b"\n"
+# By a file's first bytes, since a download may have lost its suffix, or have been unpacked on the way.
+_UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
+    rb"\x1f\x8b": partial(pa.CompressedInputStream, compression="gzip"),
+    rb"\x28\xb5\x2f\xfd": partial(pa.CompressedInputStream, compression="zstd"),
+    rb"\x04\x22\x4d\x18": partial(pa.CompressedInputStream, compression="lz4"),
+    rb"BZh.1AY&SY": partial(pa.CompressedInputStream, compression="bz2"),
+    rb"\xfd7zXZ": lzma.open,
+    rb"PK\x03\x04": _only_member,
+}
 
 
 @contextmanager
-def opened(file: File, encoding: str, newline: str | None = "") -> Iterator[io.TextIOWrapper]:
-    with file.decompressed() as stream:
+def decompressed(file: File) -> Iterator[io.BufferedReader]:
+    with file.buffered() as raw:
+        start = raw.peek(64)
+        file.refuse_pointer(start)
+        unpack = next((_UNPACKERS[magic] for magic in _UNPACKERS if re.match(magic, start)), None)
         try:
-            yield io.TextIOWrapper(stream, "utf-8-sig" if _is_utf8(encoding) else encoding, newline=newline)
+            with io.BufferedReader(unpack(raw), EDGE_BYTES) if unpack else raw as stream:
+                yield stream
+        except (lzma.LZMAError, zipfile.BadZipFile) as error:
+            raise ValueError(f"Cannot decompress {file.name}: {error}") from error
+
+
+@contextmanager
+def as_text(file: File, encoding: str | None, newline: str | None = "") -> Iterator[io.TextIOWrapper]:
+    """Without an `encoding` it is Unicode, of which the first four bytes tell the kind."""
+    with decompressed(file) as stream:
+        encoding = codecs.lookup(encoding or json.detect_encoding(stream.peek(4))).name
+        try:
+            yield io.TextIOWrapper(stream, "utf-8-sig" if encoding == "utf-8" else encoding, newline=newline)
         except UnicodeError as error:
             raise ConfigError(
-                f"{file.name} is not {encoding} throughout ({error}). Name its encoding with encoding=."
+                f"{file.name} is not {encoding} text ({error}). Name its encoding, such as "
+                "encoding='cp1252' for Western European text from Windows."
             ) from error
 
 
-def _is_utf8(encoding: str) -> bool:
-    return codecs.lookup(encoding).name == "utf-8"
+def whole_lines(text: str) -> int:
+    """The length of the complete lines at the start of the text."""
+    return max(text.rfind("\n"), text.rfind("\r")) + 1
 
 
 def blocks(
-    text: io.TextIOWrapper, name: str, whole_records: Callable[[str], int], scale: int = 1
-) -> Iterator[str]:
-    """Blocks that end with a record. `whole_records` gives the length of the complete ones in a text.
+    text: io.TextIOWrapper,
+    name: str,
+    *,
+    line: int = 1,
+    held: str = "",
+    whole_records: Callable[[str], int] = whole_lines,
+    scale: int = 1,
+) -> Iterator[tuple[int, str]]:
+    """Blocks that end with a record, each with the number of its first line.
 
-    Blocks are `scale` times as long as usual, but for the first, which a first batch waits for.
+    Args:
+        line: The number of the first line.
+        held: What has been read of the text already.
+        whole_records: Gives the length of the complete records at the start of a text.
+        scale: How many times longer than usual the blocks are, but for the one that a first batch waits for.
     """
-    held, size = "", BLOCK_CHARS
+    size = BLOCK_CHARS
     while more := text.read(max(size, len(held))):
-        held, size = held + more, BLOCK_CHARS * scale
-        if end := whole_records(held):
-            yield held[:end]
+        held += more
+        size = BLOCK_CHARS * scale
+        end = whole_records(held)
+        if end:
+            yield line, held[:end]
+            line += held.count("\n", 0, end)
             held = held[end:]
         elif len(held) > MAX_RECORD_CHARS:
-            limit = f"{MAX_RECORD_CHARS >> 20} million characters"
-            raise ValueError(f"{name} has a record of over {limit}, or {_unclosed(held)}")
-    if held.strip("\x1a \t\r\n"):  # old Windows programs end a file with 0x1a
-        held += "\n"
-        if whole_records(held) != len(held):
-            raise ValueError(f"{name} is cut short or has {_unclosed(held)}")
-        yield held
-
-
-def _unclosed(record: str) -> str:
-    return (
-        f"a quote that is never closed at the end of its cell, in {record[:60]!r}. If quotes are plain "
-        "text in a CSV file, pass quotes=False."
-    )
-
-
-def line_blocks(
-    text: io.TextIOWrapper, name: str, line: int = 1, held: str = ""
-) -> Iterator[tuple[int, str]]:
-    """Blocks of whole lines, each with the number of its first. `held` has been read already."""
-    while block := held + text.read(BLOCK_CHARS):
-        begun = len(block) - block.rfind("\n") - 1
-        rest = text.readline(max(MAX_RECORD_CHARS - begun, 0) + 1) if begun else ""
-        if begun + len(rest.rstrip("\n")) > MAX_RECORD_CHARS:
-            line += block.count("\n")
             raise ValueError(
-                f"Line {line} of {name} is longer than {MAX_RECORD_CHARS >> 20} million characters."
+                f"Line {line} of {name} is longer than allowed: a record of over {MAX_RECORD_CHARS >> 20} "
+                "million characters. In a CSV file, look for a quote that is never closed."
             )
-        block = (block + rest).rstrip("\x1a")
-        yield line, block
-        line, held = line + block.count("\n"), ""
+    held = held.rstrip("\x1a")  # old Windows programs end a file with it
+    if whole_records(held + "\n") <= len(held):
+        raise ValueError(
+            f"{name} is cut short or has a quote that is never closed at the end of its cell, from line "
+            f"{line} on: {held[:60]!r}. If quotes are plain text in this file, pass quotes=False."
+        )
+    if held:
+        yield line, held + "\n"

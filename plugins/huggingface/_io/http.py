@@ -1,12 +1,10 @@
 """HTTP reads that survive rate limits, server errors and cut connections, within a bound."""
 
-from __future__ import annotations
-
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from copy import copy
-from functools import cache
+from functools import partial
 from time import sleep
 from typing import Any, TypeVar
 
@@ -16,27 +14,35 @@ from huggingface_hub import constants, get_session
 from trainhooks import get_logger
 
 from .cache import BLOCK_BYTES, Cache
-from .files import EDGE_BYTES, File, digest, safe_name
+from .files import EDGE_BYTES, File, connected, digest, safe_name
 
 log = get_logger(__name__)
 
 T = TypeVar("T")
 
-FIRST_WAIT, LONGEST_WAIT, TIMEOUT = 0.25, 8.0, 20.0
-LONGEST_ASKED_WAIT, ALL_ASKED_WAITS = 60.0, 3600.0
+# In seconds.
+FIRST_WAIT = 0.25
+LONGEST_WAIT = 8.0
+TIMEOUT = 20.0
+LONGEST_ASKED_WAIT = 60.0
+ALL_ASKED_WAITS = 3600.0
+
 MAX_SKIP_BYTES = 64 << 20
 
+_OWN_CLIENT = partial(httpx2.Client, follow_redirects=True)
 _TRANSIENT = (httpx2.TimeoutException, httpx2.NetworkError, httpx2.RemoteProtocolError, httpx2.ProxyError)
 
 
 def retrying(action: Callable[[], T], name: str, retries: int) -> T:
     """Run `action`, again after each passing fault, and raise a plain error that gives the true cause."""
-    attempt, waited, pause = 0, 0.0, FIRST_WAIT / 2
+    attempt = 0
+    waited = 0.0
+    pause = FIRST_WAIT / 2
     while True:
         try:
             return action()
         except Exception as error:
-            fault = next((one for one in _causes(error) if _is_http_error(one)), None)
+            fault = _http_cause(error)
             if fault is None:
                 raise
         # Raised outside the handler: the client's own error shows the whole URL, and does not pickle.
@@ -49,7 +55,8 @@ def retrying(action: Callable[[], T], name: str, retries: int) -> T:
             kinds = {401: PermissionError, 403: PermissionError, 404: FileNotFoundError}
             raise kinds.get(status or 0, OSError)(f"Cannot read {name}: {cause}")
         pause = min(2 * pause, LONGEST_WAIT)
-        if (asked := _asked_wait(response)) and waited < ALL_ASKED_WAITS:
+        asked = _asked_wait(response)
+        if asked and waited < ALL_ASKED_WAITS:
             log.warning("the server asks to wait", file=name, cause=cause, wait_s=asked)
             waited += asked
             sleep(asked)
@@ -61,26 +68,24 @@ def retrying(action: Callable[[], T], name: str, retries: int) -> T:
         sleep(pause)
 
 
-def _is_http_error(error: BaseException) -> bool:
+def _http_cause(error: BaseException | None) -> BaseException | None:
     # Each major version of the Hub's library has another HTTP client. All put the response on the error.
-    return isinstance(error, httpx2.HTTPError) or hasattr(getattr(error, "response", None), "status_code")
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__
+    has_response = hasattr(getattr(error, "response", None), "status_code")
+    if error is None or has_response or isinstance(error, httpx2.HTTPError):
+        return error
+    return _http_cause(error.__cause__)
 
 
 def _describe(response: Any) -> str:
     status = response.status_code
-    code = response.headers.get("X-Error-Code")
     hints = {
         "RepoNotFound": "the repository does not exist, or the token is missing or gives no access to it",
         "GatedRepo": "the repository is gated: ask for access on its page, and pass your token",
         "RevisionNotFound": "the repository has no such revision",
     }
-    hint = hints.get(code) or ("check the token" if status in (401, 403) else None)
+    hint = hints.get(response.headers.get("X-Error-Code")) or (
+        "check the token" if status in (401, 403) else None
+    )
     return f"HTTP {status} {httpx2.codes.get_reason_phrase(status)}" + (f"; {hint}" if hint else "")
 
 
@@ -94,51 +99,45 @@ def _asked_wait(response: Any) -> float:
 
 def _client(url: str) -> httpx2.Client:
     """The Hub library's client, which the user may have set up for a proxy, where that one will do."""
-    if not constants.HF_HUB_OFFLINE:
-        if isinstance(shared := get_session(), httpx2.Client):
-            return shared
-    elif url.startswith(f"{constants.ENDPOINT}/"):
+    if constants.HF_HUB_OFFLINE and url.startswith(f"{constants.ENDPOINT}/"):
         raise ConnectionError(
             f"Cannot read {safe_name(url)}: HF_HUB_OFFLINE is set. Unset it to use the Hub."
         )
-    return _own_client(os.getpid())
+    shared = None if constants.HF_HUB_OFFLINE else get_session()
+    return shared if isinstance(shared, httpx2.Client) else connected(_OWN_CLIENT, os.getpid())
 
 
-@cache
-def _own_client(process: int) -> httpx2.Client:
-    return httpx2.Client(follow_redirects=True)
-
-
-def get_json(url: str, headers: Mapping[str, str], name: str, retries: int) -> Any:
-    def get() -> Any:
-        return _client(url).get(url, headers=dict(headers), timeout=TIMEOUT).raise_for_status().json()
-
-    return retrying(get, name, retries)
+def get_json(url: str, headers: Mapping[str, str]) -> Any:
+    return _client(url).get(url, headers=dict(headers), timeout=TIMEOUT).raise_for_status().json()
 
 
 class HttpFile(File):
-    def __init__(self, url: str, headers: Mapping[str, str], retries: int, name: str | None = None) -> None:
-        super().__init__(name or safe_name(url))
-        self._url, self._headers, self._retries = url, headers, retries
+    def __init__(
+        self, url: str, headers: Mapping[str, str], retries: int, name: str, size: int | None = None
+    ) -> None:
+        super().__init__(name, size)
+        self._url = url
+        self._headers = headers
+        self._retries = retries
 
     def _request(self, span: str) -> Any:
         headers = {**self._headers, "Range": f"bytes={span}", "Accept-Encoding": "identity"}
         return _client(self._url).stream("GET", self._url, headers=headers, timeout=TIMEOUT)
 
     def _measure(self) -> int:
-        def measure() -> int:
-            # Not HEAD: a signed URL is good for one method only.
-            with self._request("0-0") as response:
-                if response.status_code == 416:
-                    return 0
-                size = _whole_size(response.raise_for_status())
-                if response.status_code == 206:
-                    response.read()  # which frees the connection for the next request
+        # Not HEAD: a signed URL is good for one method only.
+        size, _ = retrying(lambda: self._probe("0-0"), self.name, self._retries)
+        return size
+
+    def _probe(self, span: str) -> tuple[int, bytes]:
+        """The file's size, and these bytes unless the server ignores ranges."""
+        with self._request(span) as response:
+            if response.status_code == 416:
+                return 0, b""
+            size = _whole_size(response.raise_for_status())
             if size is None:
                 raise OSError(f"The server does not give the size of {self.name}. Download the file first.")
-            return size
-
-        return retrying(measure, self.name, self._retries)
+            return size, response.read() if response.status_code == 206 else b""
 
     def _read(self, start: int, stop: int) -> tuple[bytes, object]:
         parts: list[bytes] = []
@@ -147,14 +146,15 @@ class HttpFile(File):
         def fetch_rest() -> None:
             at = start + sum(map(len, parts))
             with self._request(f"{at}-{stop - 1}") as response:
-                self.check_size(_whole_size(response.raise_for_status()) or self.size)
+                self._check_size(_whole_size(response.raise_for_status()) or self.size)
                 stamps.append(response.headers.get("ETag") or response.headers.get("Last-Modified"))
                 skip = 0 if response.status_code == 206 else at
                 if skip > MAX_SKIP_BYTES:
                     raise OSError(f"The server of {self.name} ignores byte ranges. Download the file first.")
                 for part in response.iter_raw():
                     parts.append(part[skip : skip + stop - at])
-                    skip, at = max(skip - len(part), 0), at + len(parts[-1])
+                    skip = max(skip - len(part), 0)
+                    at += len(parts[-1])
                     if at == stop and response.status_code != 206:
                         break
             if at < stop:
@@ -169,43 +169,30 @@ class PinnedFile(HttpFile):
 
     notes: Cache
 
-    def __init__(
-        self, url: str, headers: Mapping[str, str], retries: int, name: str, size: int | None
-    ) -> None:
-        super().__init__(url, headers, retries, name)
-        self._size, self.key = size, digest(url)
+    @property
+    def key(self) -> str:
+        return digest(self._url)
 
     def _check_stamp(self, stamp: object) -> None:
         pass
 
-    def scanned(self) -> File:
+    def for_scanning(self) -> File:
         twin = copy(self)
         twin.cache = self.notes
         return twin
 
-    def _edge(self, start: int, stop: int) -> bytes:
-        return self.fetch(start, stop) if stop else b""
-
     def tail(self) -> bytes:
         if self.cache is not None and self._size is not None and self._size <= BLOCK_BYTES:
-            return super().tail()  # the same request then fetches the rest
+            return self.fetch(max(self._size - EDGE_BYTES, 0), self._size)  # and the rest with it
         noted = self.notes.once(digest(self.key, "end"), self._size_and_tail)
         self._size = int.from_bytes(noted[:8])
         return noted[8:]
 
     def _size_and_tail(self) -> bytes:
         """In one request, since the Hub counts them."""
-
-        def ask() -> bytes | None:
-            with self._request(f"-{EDGE_BYTES}") as response:
-                if response.status_code == 416 or response.raise_for_status().status_code != 206:
-                    return None
-                self._size = _whole_size(response)
-                return bytes(response.read())
-
-        tail = retrying(ask, self.name, self._retries)
-        tail = tail or (self._fetch(max(self.size - EDGE_BYTES, 0), self.size) if self.size else b"")
-        return self.size.to_bytes(8) + tail
+        size, tail = retrying(lambda: self._probe(f"-{EDGE_BYTES}"), self.name, self._retries)
+        self._size = size or self._size  # some servers refuse a range that is longer than the file
+        return self.size.to_bytes(8) + (tail or super().tail())
 
 
 def _whole_size(response: Any) -> int | None:

@@ -1,22 +1,23 @@
 """The files behind URLs. All listing of the Hub happens here, once; readers only fetch bytes."""
 
-from __future__ import annotations
-
 import glob
 import json
+import os
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 from urllib.parse import quote, unquote
 
-import huggingface_hub
+from fsspec.core import url_to_fs
+from huggingface_hub import HfFileSystem, constants, hf_hub_url
 from huggingface_hub.utils import build_hf_headers
 
 from trainhooks import ConfigError
 
 from .._options import Options
 from .cache import Cache
-from .files import File, LocalFile, StoredFile, digest
+from .files import File, LocalFile, StoredFile, digest, safe_name, store_of
 from .http import HttpFile, PinnedFile, get_json, retrying
 
 NOTES_BYTES = 1 << 30
@@ -25,13 +26,10 @@ _HUB_URL = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@(refs/convert/\w+|refs/
 
 
 def commit_of(repo: str, revision: str | None, options: Options) -> str:
-    url = f"{_endpoint()}/api/datasets/{repo}/revision/{quote(revision or 'main', safe='')}?expand=sha"
+    url = f"{constants.ENDPOINT}/api/datasets/{repo}/revision/{quote(revision or 'main', safe='')}?expand=sha"
     name = f"the Hub dataset {repo}" + (f" at {revision}" if revision else " (no local path has that name)")
-    return str(get_json(url, build_hf_headers(token=options.token), name, options.retries)["sha"])
-
-
-def hub_filesystem(options: Options) -> Any:
-    return huggingface_hub.HfFileSystem(endpoint=_endpoint(), token=options.token)
+    ask = partial(get_json, url, build_hf_headers(token=options.token))
+    return str(retrying(ask, name, options.retries)["sha"])
 
 
 def list_hub_path(url: str, options: Options) -> tuple[dict[str, File], bool]:
@@ -39,12 +37,14 @@ def list_hub_path(url: str, options: Options) -> tuple[dict[str, File], bool]:
     parts = _HUB_URL.fullmatch(url)
     if parts is None:
         raise ConfigError(f"{url} is not of the form hf://datasets/owner/name[@revision]/path.")
-    repo, path = parts[1], parts[3].rstrip("/")
+    repo = parts[1]
+    path = parts[3].rstrip("/")
     root = f"datasets/{repo}@{commit_of(repo, parts[2] and unquote(parts[2]), options)}"
-    target, opener = f"{root}/{path}".rstrip("/"), Opener(options)
+    target = f"{root}/{path}".rstrip("/")
+    opener = Opener(options)
 
     def listing() -> dict[str, int]:
-        hub = hub_filesystem(options)
+        hub = HfFileSystem(endpoint=constants.ENDPOINT, token=options.token)
         names = hub.glob(target, detail=True) if glob.has_magic(path) else hub.find(target, detail=True)
         # Older clients describe a single file as `{}`.
         entries = {name: entry or hub.info(name) for name, entry in names.items()}
@@ -64,7 +64,7 @@ class Opener:
     def __init__(self, options: Options) -> None:
         self.options = options
         self._cache = None if options.cache is None else Cache(options.cache, options.cache_limit)
-        self._notes = self._cache or Cache(huggingface_hub.constants.HF_ASSETS_CACHE, NOTES_BYTES)
+        self._notes = self._cache or Cache(constants.HF_ASSETS_CACHE, NOTES_BYTES)
 
     def listed(self, listing: Callable[[], Any], name: str, *about: object) -> Any:
         """What `listing` gives, as JSON. One process asks the Hub, so `about` must name a commit."""
@@ -72,7 +72,7 @@ class Opener:
         def make() -> bytes:
             return json.dumps(retrying(listing, name, self.options.retries)).encode()
 
-        return json.loads(self._notes.once(digest(_endpoint(), *about), make))
+        return json.loads(self._notes.once(digest(constants.ENDPOINT, *about), make))
 
     def file(
         self,
@@ -83,33 +83,31 @@ class Opener:
     ) -> File:
         """The file at an exact location. The token is looked up here, so that workers need none."""
         if "://" not in url:
-            return LocalFile(url)
-        token, retries = self.options.token if token is None else token, self.options.retries
+            return LocalFile(os.path.abspath(url))
+        token = self.options.token if token is None else token
         # The datasets library keeps these options by protocol.
         storage = (storage or {}).get(url.partition("://")[0], storage or {})
-        if parts := _HUB_URL.fullmatch(url):
-            repo, revision, path = parts[1], unquote(parts[2] or "main"), parts[3]
-            endpoint = storage.get("endpoint") or _endpoint()
-            direct = huggingface_hub.hf_hub_url(
-                repo, path, repo_type="dataset", revision=revision, endpoint=endpoint
+        parts = _HUB_URL.fullmatch(url)
+        if parts:
+            repo, revision, path = parts.groups("main")
+            endpoint = storage.get("endpoint") or constants.ENDPOINT
+            direct = hf_hub_url(
+                repo, path, repo_type="dataset", revision=unquote(revision), endpoint=endpoint
             )
-            headers, name = (
-                build_hf_headers(token=storage.get("token", token)),
-                f"hf://datasets/{repo}/{path}",
+            headers = build_hf_headers(token=storage.get("token", token))
+            kind = PinnedFile if re.fullmatch(r"[0-9a-f]{40}", revision) else HttpFile
+            return self.cached(
+                kind(direct, headers, self.options.retries, f"hf://datasets/{repo}/{path}", size)
             )
-            if re.fullmatch(r"[0-9a-f]{40}", revision):
-                return self.cached(PinnedFile(direct, headers, retries, name, size))
-            return self.cached(HttpFile(direct, headers, retries, name))
         if url.startswith(("http://", "https://")) and not storage.keys() - {"headers", "hf"}:
             # The token goes to the Hub alone.
-            headers = build_hf_headers(token=token) if url.startswith(f"{_endpoint()}/") else {}
-            return self.cached(HttpFile(url, {**headers, **storage.get("headers", {})}, retries))
-        return self.cached(StoredFile(url, storage))
+            headers = build_hf_headers(token=token) if url.startswith(f"{constants.ENDPOINT}/") else {}
+            headers |= storage.get("headers", {})
+            return self.cached(HttpFile(url, headers, self.options.retries, safe_name(url)))
+        _, path = url_to_fs(url, **storage)
+        return self.cached(StoredFile(partial(store_of, url, storage), path, safe_name(url)))
 
     def cached(self, file: File) -> File:
-        file.cache, file.notes = self._cache, self._notes
+        file.cache = self._cache
+        file.notes = self._notes
         return file
-
-
-def _endpoint() -> str:
-    return str(huggingface_hub.constants.ENDPOINT)

@@ -1,79 +1,75 @@
 """From a Hub id to the files of one split, or to the dataset that its card describes."""
 
-from __future__ import annotations
-
 import dataclasses
 import re
 from typing import Any
 
+import datasets
 import yaml
+from datasets.data_files import DataFilesDict, DataFilesList
+from huggingface_hub import HfFileSystem, constants
 
 from trainhooks import ConfigError
 from trainhooks.streams import Source
 
+from .._datasets.internals import builder_class
+from .._datasets.iterables import open_iterable
 from .._formats.choice import open_files
-from .._formats.names import TABLE_FORMATS, format_of
 from .._io.files import File
-from .._io.urls import Opener, commit_of, hub_filesystem, list_hub_path
+from .._io.names import TABLE_FORMATS, format_of
+from .._io.urls import Opener, commit_of, list_hub_path
 from .._options import CSV, HUB, JSON, Options, choose_split
 
-CONVERTED_REVISION = "refs/convert/parquet"
+_CONVERTED_PATH = re.compile(
+    r"(?P<config>.+?)/(?P<partial>partial[-/])?(?P<split>[^/]+?)(?:-part\d+)?/[^/]+\.parquet"
+)
 
 
 def open_hub(repo: str, options: Options) -> Source:
     options.allow([*HUB, *CSV, *JSON], "a Hub dataset")
     if options.converted:
         return open_files(_converted_files(repo, options), options)
-    import datasets
-
     # Asked first, and by us, for the true cause of a failure; and so that all reads see one commit.
-    commit, opener = commit_of(repo, options.revision, options), Opener(options)
+    commit = commit_of(repo, options.revision, options)
+    opener = Opener(options)
     about = repo, commit, options.config, datasets.__version__
     card = opener.listed(lambda: _read_card(repo, commit, options), repo, *about)
     split = choose_split(card["splits"], options.split, repo)
     urls = card["splits"][split]
-    if _is_just_files(card) and all(format_of(url) in TABLE_FORMATS for url in urls):
+    if _is_just_files(card) and all(format_of(url.partition("?")[0]) in TABLE_FORMATS for url in urls):
         sizes = opener.listed(lambda: _sizes(urls, options), repo, *about, split)
         return open_files([opener.file(url, size=sizes.get(url)) for url in urls], options)
     options.allow(HUB, "a Hub dataset whose card says how to read it")
-    from .._datasets.iterables import IterableSource
-
-    return IterableSource(_builder(card, repo, options).as_streaming_dataset(split), opener)
+    return open_iterable(_builder(card, repo, options).as_streaming_dataset(split), opener)
 
 
 def _read_card(repo: str, commit: str, options: Options) -> dict[str, Any]:
     """All that the library finds out about a dataset, as plain data that other ranks can use."""
-    import datasets
-
     builder = datasets.load_dataset_builder(repo, options.config, revision=commit, token=options.token)
-    config, default = builder.config, type(builder.config)()
-    told = {
-        field.name: value
+    config = builder.config
+    default = type(config)()
+    settings = {
+        field.name: getattr(config, field.name)
         for field in dataclasses.fields(default)
         if field.name not in ("name", "version", "data_dir", "data_files", "description")
-        and (value := getattr(config, field.name)) != getattr(default, field.name)
+        and getattr(config, field.name) != getattr(default, field.name)
     }
-    features = [told.pop("features", None), builder.info.features]
+    features = [settings.pop("features", None), builder.info.features]
     return {
         "builder": builder.name,
         "splits": {str(split): list(urls) for split, urls in config.data_files.items()},
         "features": [one and one.to_dict() for one in features],
-        "told": yaml.safe_dump(told),  # it came from YAML, which has more types than JSON
+        "told": yaml.safe_dump(settings),  # it came from YAML, which has more types than JSON
     }
 
 
 def _builder(card: dict[str, Any], repo: str, options: Options) -> Any:
-    from datasets import DatasetInfo, Features
-    from datasets.data_files import DataFilesDict, DataFilesList
-
-    from .._datasets.internals import builder_class
-
-    configured, described = (one and Features.from_dict(one) for one in card["features"])
+    configured, described = (one and datasets.Features.from_dict(one) for one in card["features"])
     files = {split: DataFilesList(urls, [()] * len(urls)) for split, urls in card["splits"].items()}
     return builder_class(card["builder"])(
         data_files=DataFilesDict(files),
         features=configured,
-        info=DatasetInfo(features=described),
+        info=datasets.DatasetInfo(features=described),
         repo_id=repo,
         token=options.token,
         **yaml.safe_load(card["told"]),
@@ -88,28 +84,25 @@ def _is_just_files(card: dict[str, Any]) -> bool:
 
 def _sizes(urls: list[str], options: Options) -> dict[str, int]:
     """From the listing that the Hub's library has just made, and still holds."""
-    hub, folders = hub_filesystem(options), {url.rpartition("/")[0] for url in urls if url.startswith("hf:")}
+    hub = HfFileSystem(endpoint=constants.ENDPOINT, token=options.token)
+    folders = {url.rpartition("/")[0] for url in urls if url.startswith("hf:")}
     return {f"hf://{one['name']}": one["size"] for folder in folders for one in hub.ls(folder, detail=True)}
 
 
 def _converted_files(repo: str, options: Options) -> list[File]:
     if options.revision:
         raise ConfigError("The Hub converts only a dataset's main branch. Leave out revision= or converted=.")
-    found, _ = list_hub_path(f"hf://datasets/{repo}@{CONVERTED_REVISION}", options)
-    configs: dict[str, dict[str, list[File]]] = {}
-    partial = set()
-    for path in sorted(found):
-        if parts := re.fullmatch(r"(.+)/(partial-|partial/)?([^/]+?)(?:-part\d+)?/[^/]+\.parquet", path):
-            config = parts[1].removesuffix("/partial")
-            configs.setdefault(config, {}).setdefault(parts[3], []).append(found[path])
-            if parts[2] or config != parts[1]:
-                partial.add((config, parts[3]))
-    config = options.config or (next(iter(configs)) if len(configs) == 1 else "default")
+    found, _ = list_hub_path(f"hf://datasets/{repo}@refs/convert/parquet", options)
+    parsed = [parts for parts in map(_CONVERTED_PATH.fullmatch, sorted(found)) if parts]
+    configs = list(dict.fromkeys(parts["config"] for parts in parsed))
+    config = options.config or (configs[0] if len(configs) == 1 else "default")
     if config not in configs:
-        raise ConfigError(f"For the converted copy of {repo}, pass config= with one of {list(configs)}.")
-    split = choose_split(configs[config], options.split, repo)
-    if (config, split) in partial:
+        raise ConfigError(f"For the converted copy of {repo}, pass config= with one of {configs}.")
+    splits = dict.fromkeys(parts["split"] for parts in parsed if parts["config"] == config)
+    split = choose_split(splits, options.split, repo)
+    chosen = [parts for parts in parsed if parts.group("config", "split") == (config, split)]
+    if any(parts["partial"] for parts in chosen):
         raise ConfigError(
             f"The Hub has converted only part of {repo}, so its copy lacks rows. Leave out converted=True."
         )
-    return configs[config][split]
+    return [found[parts.string] for parts in chosen]

@@ -1,7 +1,5 @@
 """Tells what kind of source `read_dataset` was given, without opening it."""
 
-from __future__ import annotations
-
 import glob
 import os
 import re
@@ -10,11 +8,13 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import fsspec
+
 from trainhooks.streams import Source
 
-from .._formats.names import TABLE_FORMATS, format_of
+from .._io.names import TABLE_FORMATS, format_of
 from .._options import Options
-from .paths import is_known_url, open_paths
+from .paths import open_paths
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
@@ -49,7 +49,9 @@ def opener_for(source: object, options: Mapping[str, Any]) -> Callable[[Options]
 
 def _may_hold_data(location: str, chosen_format: object) -> bool:
     if "://" in location:
-        return is_known_url(location)
-    if chosen_format or format_of(location) or glob.has_magic(location) or os.path.isdir(location):
+        return re.split("::|://", location)[0] in fsspec.available_protocols()
+    # Most .bin and .npy files hold something other than tokens.
+    is_named = format_of(location) not in (None, "tokens")
+    if chosen_format or is_named or glob.has_magic(location) or os.path.isdir(location):
         return True
     return os.sep in location and not os.path.exists(location)  # to be reported as missing

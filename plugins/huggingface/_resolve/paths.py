@@ -1,7 +1,5 @@
 """From paths, folders, globs and URLs to a list of files of one format."""
 
-from __future__ import annotations
-
 import glob
 import os
 from collections.abc import Sequence
@@ -12,14 +10,10 @@ from trainhooks import ConfigError
 from trainhooks.streams import Source
 
 from .._formats.choice import open_files
-from .._io.files import File, LocalFile, StoredFile, safe_name
+from .._io.files import File, safe_name
 from .._options import FILES, Options
-
-
-def is_known_url(url: str) -> bool:
-    import fsspec
-
-    return url.partition("://")[0].partition("::")[0] in fsspec.available_protocols()
+from .folders import data_in_folder, visible
+from .listing import list_local, list_remote, list_zip
 
 
 def open_paths(locations: Sequence[str], options: Options) -> Source:
@@ -44,74 +38,39 @@ def _local(location: str) -> str:
 
 
 def _was_saved_to_disk(folder: str) -> bool:
-    def holds(*names: str) -> bool:
-        return all(os.path.isfile(os.path.join(folder, name)) for name in names)
-
-    return holds("dataset_dict.json") or holds("state.json", "dataset_info.json")
+    marks = ["dataset_dict.json"], ["state.json", "dataset_info.json"]
+    return any(all(os.path.isfile(os.path.join(folder, name)) for name in names) for names in marks)
 
 
 def _list(location: str, options: Options) -> tuple[list[File], list[File]]:
     """The files to read, and all that were found."""
     shown = safe_name(location)
-    if "://" not in location:
-        found, is_folder = _list_local(location)
-    else:
-        found, is_folder = _list_remote(location, options)
-        if not found and unquote(location) != location:  # to a store, %20 is no space
-            found, is_folder = _list_remote(unquote(location), options)
+    found, is_folder = list_remote(location, options) if "://" in location else list_local(location)
+    if not found and "://" in location and unquote(location) != location:  # to a store, %20 is no space
+        found, is_folder = list_remote(unquote(location), options)
     if not found and not is_folder:
         raise FileNotFoundError(f"No file matches {shown}.")
-    if is_folder:
-        from .folders import data_in_folder, visible
-
-        chosen = data_in_folder(found, shown, options)
-        return [found[path] for path in chosen], [found[path] for path in visible(found)]
-    if options.split or options.config:
-        option = "split" if options.split else "config"
-        raise ConfigError(
-            f"{option}= chooses among the files of a folder, and {shown} is not one. Leave it out."
-        )
-    files = [found[path] for path in sorted(found)]
-    return files, files
-
-
-def _list_local(location: str) -> tuple[dict[str, File], bool]:
-    if os.path.isdir(location):
-        below = glob.glob("**", root_dir=location, recursive=True)
-        paths = {path.replace(os.sep, "/"): os.path.join(location, path) for path in below}
-    else:
-        matches = [location] if os.path.exists(location) else glob.glob(_escaped(location), recursive=True)
-        paths = {path: path for path in matches}
-    # A broken link stays in the list, to be reported rather than passed over.
-    files: dict[str, File] = {key: LocalFile(path) for key, path in paths.items() if not os.path.isdir(path)}
-    return files, os.path.isdir(location)
+    found = visible(found) if is_folder else dict(sorted(found.items()))
+    if _is_all_in_zips({file.format for file in found.values()}, options):
+        # The names of several zips may tell a split or a class. The folders above those of a glob do not.
+        above = "." if is_folder else os.path.commonpath(list(found))
+        for path in [path for path in found if found[path].format == "zip"]:
+            archive = found.pop(path)
+            prefix = f"{os.path.relpath(path, above)}/".removeprefix("./")
+            found |= {prefix + inner: member for inner, member in list_zip(archive).items()}
+        found = visible(found)
+    elif not is_folder:
+        if options.split or options.config:
+            option = "split" if options.split else "config"
+            raise ConfigError(
+                f"{option}= chooses among the files of a folder, and {shown} is not one. Leave it out."
+            )
+        return list(found.values()), list(found.values())
+    return data_in_folder(found, shown, options), list(found.values())
 
 
-def _escaped(pattern: str) -> str:
-    """Brackets in the name of a folder that exists are no part of the pattern."""
-    folder = os.path.dirname(pattern)
-    while folder != os.path.dirname(folder) and not os.path.isdir(folder):
-        folder = os.path.dirname(folder)
-    return glob.escape(folder) + pattern[len(folder) :]
-
-
-def _list_remote(url: str, options: Options) -> tuple[dict[str, File], bool]:
-    import fsspec
-
-    from .._io.urls import Opener, list_hub_path
-
-    if url.startswith("hf://datasets/"):
-        return list_hub_path(url, options)
-    opener, storage = Opener(options), options.storage_options or {}
-    if url.startswith(("http://", "https://")):
-        return {"": opener.file(url, storage)}, False
-    filesystem, path = fsspec.core.url_to_fs(url, **storage)
-    is_folder = not glob.has_magic(path) and filesystem.isdir(path)
-    entries = filesystem.find(path, detail=True) if is_folder else filesystem.glob(path, detail=True)
-    return {
-        name.removeprefix(path).lstrip("/") if is_folder else name: opener.cached(
-            StoredFile(url, storage, name, entry["size"])
-        )
-        for name, entry in entries.items()
-        if entry["type"] != "directory"
-    }, is_folder
+def _is_all_in_zips(kinds: set[str | None], options: Options) -> bool:
+    """A zip is read as a folder, unless it may be what the files beside it were unpacked from."""
+    if options.format == "imagefolder":
+        return "zip" in kinds and "imagefolder" not in kinds
+    return options.format is None and kinds - {None} == {"zip"}

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 
 from tests.plugins.huggingface.test_hub import CARD, SHARDS
-from tests.streams.data import ids_of, numbered, parquet_bytes, read
+from tests.streams.data import ids_of, numbered, parquet_bytes, read, rows_of
 from trainhooks import ConfigError
 from trainhooks.plugins.huggingface._formats import parquet
 from trainhooks.plugins.huggingface._io import cache, http
@@ -141,6 +141,19 @@ def test_a_pass_fetches_a_large_footer_once(hub, monkeypatch):
     hub.repos["org/wide"] = {"train.parquet": (content := parquet_bytes(table, row_group_size=50))}
     assert sum(map(len, read("org/wide", shuffle=True))) == 1000
     assert hub.sent.total() <= 1.1 * len(content)
+
+
+@pytest.mark.parametrize("source", ["id", "url", "cached url"])
+def test_a_pass_fetches_the_end_of_a_small_file_once(hub, tmp_path, source):
+    numbers = random.Random(0)
+    table = pa.table({"blob": [numbers.randbytes(1400) for _ in range(100)]})
+    content = parquet_bytes(table, row_group_size=20, write_statistics=False)
+    hub.repos["org/small"] = {"train.parquet": content}
+    url = f"{hub.url}/datasets/org/small/resolve/main/train.parquet"
+    cache = tmp_path / "cache" if source == "cached url" else None
+    rows = rows_of(read("org/small" if source == "id" else url, shuffle=True, cache=cache))
+    assert sorted(rows, key=str) == sorted(table.to_pylist(), key=str)
+    assert hub.sent.total() <= 1.01 * len(content)
 
 
 def test_an_announced_wait_is_no_retry_but_has_an_end(hub, folder, monkeypatch):

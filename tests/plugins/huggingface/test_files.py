@@ -229,6 +229,16 @@ def test_view_types_can_be_shuffled(tmp_path, form):
     assert sorted(rows_of(read(source, shuffle=True)), key=str) == rows
 
 
+@pytest.mark.parametrize("kind", ["parquet", "feather"])
+def test_shards_with_their_own_categories_can_be_shuffled(tmp_path, kind):
+    shops = [f"shop {number}" for number in range(300)]
+    for start in range(0, 300, 100):
+        column = pa.DictionaryArray.from_arrays(pa.array(range(100), pa.int8()), shops[start : start + 100])
+        writer = pq.write_table if kind == "parquet" else pyarrow.feather.write_feather
+        writer(pa.table({"shop": column}), tmp_path / f"{start}.{kind}")
+    assert sorted(row["shop"] for row in rows_of(read(tmp_path, shuffle=True))) == sorted(shops)
+
+
 def test_int96_timestamps_never_wrap_around(write):
     def stored(moment):
         return write(

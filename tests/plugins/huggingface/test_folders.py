@@ -43,6 +43,8 @@ def chosen(write):
         (["data/train-00000-of-00001.csv", "data/val-00000-of-00001.csv"], "validation", [1]),
         (["data/my-set-00000-of-00002.csv", "data/my-set-00001-of-00002.csv"], None, [0, 1]),
         (["data/part-00000-of-00002.csv", "data/part-00001-of-00002.csv"], "train", [0, 1]),
+        (["train/bus/a.csv", "train/eval/b.csv", "test/train/c.csv"], "train", [0, 1]),
+        (["training_data/train/a.csv", "training_data/val/b.csv"], "train", [0]),
         (["extra.csv", "train.csv"], None, [0, 1]),
         (["contest.csv", "latest.csv"], "train", [0, 1]),
     ],

@@ -1,27 +1,14 @@
-"""Text, WebDataset tars and image folders."""
+"""Text and WebDataset tars, and what they share with image folders."""
 
 import gzip
-import io
 import json
 import tarfile
 
-import datasets
 import pytest
-from PIL import Image
 
+from tests.plugins.huggingface.released_jobs import JOBS, SAVED, run, tar
 from tests.streams.data import read, rows_of
 from trainhooks import Hooks
-
-
-def tar(members):
-    sink = io.BytesIO()
-    with tarfile.open(fileobj=sink, mode="w") as archive:
-        for name, content in members.items():
-            entry = tarfile.TarInfo(name)
-            entry.size = len(content)
-            archive.addfile(entry, io.BytesIO(content))
-    return sink.getvalue()
-
 
 SOURCES = {
     "text": {f"{at}.txt": "".join(f"{at} {line}\n" for line in range(40)) for at in range(3)},
@@ -61,7 +48,8 @@ def test_shuffle_ranks_and_resume(write, kind):
 def test_a_row_for_each_line(write, encoding, newline):
     lines = ['Zoë, "one"', "", " 007\t", "last"]
     folder = write({"a.txt.gz": gzip.compress(newline.join(lines).encode(encoding))})
-    assert rows_of(read(folder / "a.txt.gz")) == [{"text": line} for line in lines]
+    options = {"encoding": encoding} if encoding == "cp1252" else {}
+    assert rows_of(read(folder / "a.txt.gz", **options)) == [{"text": line} for line in lines]
 
 
 def test_a_row_for_each_key_of_a_tar(write):
@@ -95,27 +83,29 @@ def test_a_tar_that_is_cut_short_is_refused(write, length):
         read(write({"a.tar": tar({"a.txt": b"one", "b.txt": b"two"})[:length]}))
 
 
-def test_labels_agree_between_splits(write):
-    folder = write({"train/cat/a.png": "1", "train/dog/b.JPG": "2", "test/dog/c.png": "3"})
-    assert [(row["image"]["bytes"], row["label"]) for row in rows_of(read(folder, split="train"))] == [
-        (b"1", 0),
-        (b"2", 1),
+def test_only_a_line_break_ends_a_line(write):
+    lines = ["a\u2028b\u2029c\x0bd\x85e", "  "]
+    assert rows_of(read(write({"a.txt": "\n".join(lines), "empty.txt": ""}))) == [
+        {"text": one} for one in lines
     ]
-    assert rows_of(read(folder, split="test")) == [{"image": {"bytes": b"3", "path": "c.png"}, "label": 1}]
 
 
-def test_images_with_metadata(write):
-    captions = [{"file_name": "./b.png", "caption": "two"}, {"file_name": "a.png", "caption": "one"}]
-    folder = write({"a.png": "1", "b.png": "2", "metadata.jsonl": "\n".join(map(json.dumps, captions))})
-    assert rows_of(read(folder)) == captions
-    found = [(row["image"]["bytes"], row["caption"]) for row in rows_of(read(folder, format="imagefolder"))]
-    assert found == [(b"2", "two"), (b"1", "one")]
-    (folder / "a.png").unlink()
-    with pytest.raises(FileNotFoundError, match=r"names a\.png"):
-        read(folder, format="imagefolder")
+def test_a_tar_whose_samples_lie_apart_is_refused(write):
+    content = tar((name, b"1") for name in ("1.jpg", "0.jpg", "1.txt", "0.txt"))
+    with pytest.raises(ValueError, match=r"a\.tar, 1\.txt lies apart.*--sort=name"):
+        read(write({"a.tar": content}))
 
 
-def test_the_librarys_image_folder_gives_the_bytes(tmp_path):
-    Image.new("RGB", (2, 2)).save(tmp_path / "a.png")
-    dataset = datasets.load_dataset("imagefolder", data_dir=str(tmp_path), split="train", streaming=True)
-    assert [row["image"]["bytes"] for row in rows_of(read(dataset))] == [(tmp_path / "a.png").read_bytes()]
+def test_a_huge_member_is_refused_before_it_is_read(write):
+    member = tarfile.TarInfo("a.txt")
+    member.size = 4 << 30
+    with pytest.raises(ValueError, match=r"a\.txt in .*a\.tar .* limit of 512 MB"):
+        read(write({"a.tar": member.tobuf()}))
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_a_position_saved_by_release_0_1_0_gives_the_rows_that_it_gave_there(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    saved = json.loads(SAVED.read_text())[name]
+    upgrade_step = {"encoding": "cp1252"} if name == "cp1252, detected" else {}
+    assert run(name, saved["state"], **upgrade_step)[0] == saved["rest"]

@@ -24,6 +24,13 @@ PLAIN = """code,name,price,count,day
 345,null,20.25,0,2024-01-04
 """
 EUROPEAN = PLAIN.replace(",", ";").replace(".", ",")
+LEGACY = [
+    ("é", "cp1252"),
+    ("L\u2019élève a été déçu à Noël", "cp1252"),
+    ("żółć", "cp1250"),
+    ("Dvořák píše česky", "cp1250"),
+    ("Ayşe öğrenci", "cp1254"),
+]
 GREETING = "Привет как дела"
 
 SAVED = {
@@ -32,7 +39,6 @@ SAVED = {
     "tabs": PLAIN.replace(",", "\t").encode(),
     "tabs and decimal commas": EUROPEAN.replace(";", "\t").encode(),
     "BOM": PLAIN.encode("utf-8-sig"),
-    "cp1252": EUROPEAN.encode("cp1252"),
     "UTF-16": PLAIN.encode("utf-16"),
     "UTF-16 without a mark": PLAIN.encode("utf-16-le"),
     "CRLF": PLAIN.replace("\n", "\r\n").encode(),
@@ -75,7 +81,10 @@ def test_a_table_reads_the_same_however_it_is_saved(rows, saved):
             {"encoding": "sjis"},
             [{"t": "日本語のテキスト"}],
         ),
-        ("t\nżółć\n".encode("cp1250"), "encoding=", {"encoding": "cp1250"}, [{"t": "żółć"}]),
+        *[
+            (f"t\n{text}\n".encode(encoding), "encoding='cp1252'", {"encoding": encoding}, [{"t": text}])
+            for text, encoding in LEGACY
+        ],
         ("1.5,2\n", "column_names=", {"column_names": ["a", "b"]}, [{"a": 1.5, "b": 2}]),
         ("2020,2021\n1,2\n", "skip_rows=0", {"skip_rows": 0}, [{"2020": 1, "2021": 2}]),
         ("by,me\na,b,c\n1,2,3\n", "skip_rows=", {"skip_rows": 1}, [{"a": 1, "b": 2, "c": 3}]),
@@ -129,15 +138,16 @@ def test_a_broken_table_is_refused(rows, content, message):
 
 
 def test_a_late_cell_decides_type_and_encoding(rows):
-    read_back = rows(("n,t\n" + "1,abcdefghijklmnopqrstuvwxyz\n" * 40_000 + "007,é\n").encode("cp1252"))
+    content = ("n,t\n" + "1,abcdefghijklmnopqrstuvwxyz\n" * 40_000 + "007,é\n").encode("cp1252")
+    with pytest.raises(ConfigError, match="encoding="):
+        rows(content)
+    read_back = rows(content, encoding="cp1252")
     assert (read_back[0]["n"], read_back[-1]) == ("1", {"n": "007", "t": "é"})
 
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        ("é", "cp1252"),
-        ("L\u2019élève a été déçu à Noël", "cp1252"),
         ("éa{→ñéñ{日", "utf-8"),
         *[("日😀" * 30_000, one) for one in ("utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32")],
     ],
@@ -181,7 +191,6 @@ LINES = "\n".join(json.dumps(row, ensure_ascii=False) for row in ROWS)
         LINES,
         ("\r\n" + LINES.replace("\n", "\r\n\r\n")).encode("utf-8-sig"),
         LINES.encode("utf-16"),
-        LINES.encode("cp1252"),
         json.dumps(ROWS, indent=2),
         json.dumps({"data": ROWS}),
         "\n".join(json.dumps(row, indent=2) for row in ROWS),
@@ -270,3 +279,14 @@ def test_text_with_a_number_in_it_is_not_logged(rows, caplog):
 def test_a_space_after_each_delimiter_is_dropped(rows):
     assert rows("id, colour\n1, red\n2, \n") == [{"id": 1, "colour": "red"}, {"id": 2, "colour": None}]
     assert rows("id,colour\n1, red\n") == [{"id": 1, "colour": " red"}]
+
+
+@pytest.mark.parametrize("block", [16, 1 << 20])
+@pytest.mark.parametrize("gap", ["", " "])
+@pytest.mark.parametrize("delimiter", ",;")
+def test_a_space_is_dropped_where_some_cells_are_quoted(rows, monkeypatch, delimiter, gap, block):
+    monkeypatch.setattr(_text, "BLOCK_CHARS", block)
+    content = f'id; colour; n\n1; red; 2\n"2; b";{gap}"x; ""y""\nz"; 3\n3; 5" disk; 4\n'
+    expected = [("1", "red", 2), ("2; b", 'x; "y"\nz', 3), ("3", '5" disk', 4)]
+    found = [tuple(row.values()) for row in rows(content.replace(";", delimiter))]
+    assert str(found) == str(expected).replace(";", delimiter)
