@@ -14,6 +14,7 @@ from .._adapter import Adapter, Link
 from ._evaluation import evaluate
 from ._internals import PRIVATE_PARTS
 from ._monai import is_monai
+from ._resume import load_engine
 from ._training import Training
 
 
@@ -34,7 +35,7 @@ class IgniteAdapter(Adapter):
 
     takes = ("ignite.Engine",)
     private_parts = PRIVATE_PARTS
-    entry_points: ClassVar = {"run": _report}
+    entry_points: ClassVar = {"run": _report, "load_state_dict": load_engine}
 
     def attach(  # type: ignore[override]
         self,

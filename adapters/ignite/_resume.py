@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +14,16 @@ from trainhooks import Hooks
 
 from .._patches import Patches
 from . import _internals as internals
+
+
+def load_engine(link: object, engine: Any, original: Callable[[Any], None], state_dict: Any) -> None:
+    """Ignite refuses its own checkpoint from the first epoch of data without a length."""
+    is_unsized = isinstance(state_dict, Mapping) and state_dict.get("epoch_length", 0) is None
+    if is_unsized and state_dict.get("iteration"):
+        original({**state_dict, "iteration": 0})
+        engine.state.iteration = state_dict["iteration"]
+    else:
+        original(state_dict)
 
 
 class Resumption:

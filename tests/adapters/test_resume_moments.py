@@ -1,6 +1,7 @@
 """Checkpoints that each framework saves at moments of its own."""
 
 import dataclasses
+import random
 import signal
 from types import SimpleNamespace
 
@@ -10,9 +11,10 @@ from ignite.engine import Engine, Events
 from ignite.handlers import Checkpoint, DiskSaver
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
+from torch.utils.data import DataLoader, IterableDataset
 
 from tests.support.frameworks import Job, Lightning, LightningSteps, optimizer_for
-from tests.support.ordinary import BATCHES, Net, Ordinary, after, assert_same_weights, train
+from tests.support.ordinary import BATCHES, Augmented, Net, Ordinary, after, assert_same_weights, train
 from trainhooks import Hooks, hookimpl
 from trainhooks.adapters.ignite import IgniteAdapter
 from trainhooks.adapters.lightning import HooksLogger
@@ -148,3 +150,30 @@ def test_ignite_saves_at_a_stop_and_steps_the_scheduler_once_in_each_epoch(event
 
     first, checkpoint = rates(At(stop_at, preempt))
     assert (len(first), first + rates(resume=checkpoint)[0]) == (stop_at, rates()[0])
+
+
+class ShuffledByEpoch(IterableDataset):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return (Augmented()[row] for row in random.Random(self.epoch).sample(range(32), 32))
+
+
+def test_ignite_resumes_in_the_first_epoch_of_data_without_a_length(tmp_path):
+    job = Ordinary(tmp_path, 2, make_loader=lambda: DataLoader(ShuffledByEpoch(), 4), save=3, accumulate=1)
+    checkpoint = train("ignite", job).checkpoints[3]
+    assert_same_weights(*resumed_like_unbroken("ignite", job, checkpoint, 3))
+
+
+@pytest.mark.slow
+def test_the_trainer_resumes_in_a_later_epoch_of_data_that_shuffles_by_epoch(tmp_path):
+    class Streamed(Ordinary):
+        def transformers_parts(self):
+            return {"train_dataset": ShuffledByEpoch()}
+
+    job = Streamed(tmp_path, batch_limit=9, accumulate=2, save=6, validate=None)
+    checkpoint = train("transformers", job).checkpoints[12]
+    assert_same_weights(*resumed_like_unbroken("transformers", job, checkpoint, 12))

@@ -66,6 +66,19 @@ class CountsItsEpochs(data.Sampler):
         return iter(random.Random(self.epoch).sample(range(20), 20))
 
 
+class DrawsWhenOpened(CountsItsEpochs):
+    def __iter__(self):
+        return iter(torch.randperm(20).tolist())
+
+
+class ShuffledByEpoch(data.IterableDataset):
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return (Noisy()[row] for row in random.Random(self.epoch).sample(range(20), 20))
+
+
 def accelerated(loader):
     from accelerate import Accelerator
 
@@ -98,6 +111,7 @@ EXACT = {
     "seeded": lambda: shuffled(generator=torch.Generator().manual_seed(1)),
     "one row at a time": lambda: data.DataLoader(Noisy(5), batch_size=None, shuffle=True),
     "a sampler that counts": lambda: data.DataLoader(Noisy(), 4, sampler=CountsItsEpochs()),
+    "a sampler that draws when opened": lambda: data.DataLoader(Noisy(), 4, sampler=DrawsWhenOpened()),
     "own generators": lambda: shuffled(WithOwnGenerators()),
     "own generators in workers": lambda: shuffled(
         WithOwnGenerators(), num_workers=2, persistent_workers=True
@@ -112,6 +126,7 @@ EXACT = {
     ),
     "accelerate with workers": lambda: accelerated(shuffled(num_workers=2)),
     "accelerate over an iterable": lambda: accelerated(data.DataLoader(Shuffling(), 4)),
+    "accelerate with an iterable's epochs": lambda: accelerated(data.DataLoader(ShuffledByEpoch(), 4)),
     "fabric": lambda: in_fabric(
         data.DataLoader(rows := Noisy(), 4, sampler=data.DistributedSampler(rows, 1, 0))
     ),
@@ -145,7 +160,7 @@ def rows_in(seen):
 
 
 @pytest.mark.parametrize(
-    "kind", [pytest.param(kind, marks=[pytest.mark.slow] * (kind not in list(EXACT)[:5])) for kind in EXACT]
+    "kind", [pytest.param(kind, marks=[pytest.mark.slow] * (kind not in list(EXACT)[:6])) for kind in EXACT]
 )
 def test_it_resumes_to_the_same_batches_and_draws(kind, caplog):
     whole, states = train(EXACT[kind])

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from ..._values.logging import get_logger
 from .encoding import decode_foreign, digest, encode_foreign
 from .generators import Snapshot, capture, find_generators, restore
-from .loader import LoaderPass, layers_of
+from .loader import LoaderPass, layers_of, pass_counters_of, raise_counters
 from .passes import KEPT_BATCHES, Pass, Saved
 
 T = TypeVar("T")
@@ -152,9 +152,13 @@ class ReadAgainPass(Pass[T]):
         self._draws = False
         self._read_ahead: collections.deque[T] = collections.deque()  # by a resume
         self._has_persistent_workers = getattr(data, "persistent_workers", False)
+        self._counters = pass_counters_of(data)
+        self._passes_before: list[int] = []
 
     def _open(self, earlier: Saved | None) -> None:
         restore(earlier and earlier["own"], self._own)
+        raise_counters(self._counters, [count + 1 for count in earlier["passes_before"]] if earlier else [])
+        self._passes_before = [getattr(*counter) for counter in self._counters]
         self._opening = capture(self._own)
         self._batches = iter(self._data)
 
@@ -185,6 +189,8 @@ class ReadAgainPass(Pass[T]):
         self._before = {int(number): snapshot for number, snapshot in saved["before"].items()}
         self._draws = saved["draws"]
         self._is_unread = False
+        self._passes_before = saved["passes_before"]
+        raise_counters(self._counters, [count + saved["is_read"] for count in self._passes_before])
         self._borrow_generators(self._opening)
         try:
             if not saved["is_read"]:
@@ -228,5 +234,6 @@ class ReadAgainPass(Pass[T]):
             "opening": None if is_read else self._opening,
             "before": {number: self._before[number] for number in wanted if number in self._before},
             "draws": self._draws,
+            "passes_before": self._passes_before,
             "own": {name: now[name] for name in self._own},
         }

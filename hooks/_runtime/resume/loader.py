@@ -15,23 +15,27 @@ from .workers import WorkerLog
 
 T = TypeVar("T")
 
-# Wrappers that give one batch for each of the loader's: by class, where each keeps it and counts its passes.
-_WRAPPERS = {
-    "DataLoaderShard": ("base_dataloader", "iteration"),
-    "_FabricDataLoader": ("_dataloader", "_num_iter_calls"),
-    "tqdm": ("iterable", None),
-}
+# Wrappers that give one batch for each of the loader's: by class, where each keeps it.
+_WRAPPERS = {"DataLoaderShard": "base_dataloader", "_FabricDataLoader": "_dataloader", "tqdm": "iterable"}
+# Accelerate's and Fabric's loaders count their passes, and give that to their data as its epoch.
+_PASS_COUNTERS = ("iteration", "_num_iter_calls")
 
 
 def layers_of(data: Any) -> list[Any]:
     """The data, and what lies inside each wrapper that is known."""
-    inside = _wrapping(data)[0]
+    inside = next((_WRAPPERS[cls.__name__] for cls in type(data).__mro__ if cls.__name__ in _WRAPPERS), None)
     return [data, *(layers_of(getattr(data, inside)) if inside else ())]
 
 
-def _wrapping(data: Any) -> tuple[Any, Any]:
-    known = (_WRAPPERS[cls.__name__] for cls in type(data).__mro__ if cls.__name__ in _WRAPPERS)
-    return next(known, (None, None))
+def pass_counters_of(data: Any) -> list[tuple[Any, str]]:
+    fields = [(layer, getattr(layer, "__dict__", {})) for layer in layers_of(data)]
+    return [(layer, name) for layer, own in fields for name in _PASS_COUNTERS if type(own.get(name)) is int]
+
+
+def raise_counters(counters: list[tuple[Any, str]], counts: list[int]) -> None:
+    """A higher count stands, since the user has set it for a new epoch."""
+    for (owner, name), count in zip(counters, counts, strict=False):
+        setattr(owner, name, max(getattr(owner, name), count))
 
 
 def is_followed(loader: Any) -> bool:
@@ -62,8 +66,7 @@ class LoaderPass(Pass[T]):
 
     def __init__(self, data: Any, bookmark: Any, spans_epochs: bool) -> None:
         super().__init__(data, bookmark, spans_epochs)
-        layers = layers_of(data)
-        loader = layers[-1]
+        loader = layers_of(data)[-1]
         self._loader = loader
         self._order = samplers.Order(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
         self._own = self._order.seeds | find_generators(
@@ -73,7 +76,7 @@ class LoaderPass(Pass[T]):
             dataset=loader.dataset,
             collate_fn=loader.collate_fn,
         )
-        self._pass_counters = [(layer, _wrapping(layer)[1]) for layer in layers if _wrapping(layer)[1]]
+        self._pass_counters = pass_counters_of(data)
         self._passes_before = [getattr(*counter) for counter in self._pass_counters]
         running = loader._iterator if loader.persistent_workers else None
         if running is not None and not isinstance(running._index_sampler, _Indices):
@@ -194,17 +197,11 @@ class LoaderPass(Pass[T]):
     # After a resume
 
     def _carry_over(self, earlier: Saved) -> None:
-        self._raise_counters([*self._pass_counters, *self._order.counters], earlier["counters"])
+        raise_counters([*self._pass_counters, *self._order.counters], earlier["counters"])
         self._passes_before = [getattr(*counter) for counter in self._pass_counters]
         self._restore_own(earlier)
         if self._loader.persistent_workers:
             self._take_workers(earlier)
-
-    @staticmethod
-    def _raise_counters(counters: list[tuple[Any, str]], counts: list[int]) -> None:
-        """A higher count stands, since the user has set it for a new epoch."""
-        for (owner, name), count in zip(counters, counts, strict=False):
-            setattr(owner, name, max(getattr(owner, name), count))
 
     def _restore_own(self, saved: Saved) -> None:
         """Another seed stands, since the user has set it for a new epoch."""
@@ -246,7 +243,7 @@ class LoaderPass(Pass[T]):
         bookmark.put_generators_back()
         self._restore_own(saved)
         if saved["is_read"]:
-            self._raise_counters(self._order.counters, epochs)
+            raise_counters(self._order.counters, epochs)
         self._passes_before = saved["passes_before"]
         for (owner, name), count in zip(self._pass_counters, self._passes_before, strict=False):
             setattr(owner, name, count + (self.batches_left == 0))  # an empty pass is never opened

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -101,7 +101,7 @@ class Order:
         """This rank's batches of the rows that are left. `drawn` then counts back from the pass's end."""
         self._origin = saved["origin"]
         for sampler in dealing.possible_orders(self.sampler, dataset, self._origin["deal"]):
-            order = list(self._draw_again(sampler.__iter__, own))
+            order = list(self._draw_again(chain(sampler), own))
             if _is_as_saved(dealing.first_batch(order, self._origin["deal"]), self._origin["first"]):
                 batches = dealing.deal_out(order, saved["finished_rows"], self.sampler)
                 self.drawn = max(len(self.sampler) - len(batches), 0)
@@ -123,7 +123,7 @@ class Order:
         self._origin = order["origin"]
         # Skipping rows is several times quicker than making batches of them.
         is_by_row = type(sampler) is data.BatchSampler
-        source = self._draw_again(lambda: iter(sampler.sampler if is_by_row else sampler), own)
+        source = self._draw_again(chain(sampler.sampler) if is_by_row else sampler, own)
         draws = (
             iter(data.BatchSampler(source, sampler.batch_size, sampler.drop_last)) if is_by_row else source
         )
@@ -152,11 +152,12 @@ class Order:
         ahead = list(rest if order["is_drawn_out"] else islice(rest, max(order["drawn"] - self.drawn, 0)))
         return chain(ahead, rest)
 
-    def _draw_again(self, open_sampler: Callable[[], Iterator[Any]], own: Mapping[str, Any]) -> Iterator[Any]:
+    def _draw_again(self, indices: Iterable[Any], own: Mapping[str, Any]) -> Iterator[Any]:
+        """A batch sampler opens its rows only at its first batch. So does a `chain` in its place."""
         for (sampler, name), epoch in zip(self.counters, self._origin.get("epochs", ()), strict=False):
             setattr(sampler, name, epoch)
         restore(self._origin.get("opening"), own)
-        draws = open_sampler()
+        draws = iter(indices)
         restore(self._origin.get("drawing"), own)
         return draws
 
