@@ -52,7 +52,7 @@ def require(state: RunState, need: Need, plugin: str) -> None:
 def refuse_copies(state: RunState, plugin: str) -> None:
     model = state.model()
     stepped = {id(one) for optimizer in state.optimizers for one in parameters_of(optimizer)}
-    if model is not None and stepped and stepped.isdisjoint(map(id, model.parameters())):
+    if model is not None and stepped.isdisjoint(map(id, model.parameters())):
         raise ConfigError(
             f"{plugin} cannot see the model's gradients, since the optimizers hold none of its parameters. "
             f"If they step a copy, as with ZeRO or master weights, leave it out"

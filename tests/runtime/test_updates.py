@@ -180,6 +180,9 @@ def test_an_optimizer_that_steps_a_copy_is_refused_but_its_weights_can_be_averag
             Hooks([plugin]).loop(**parts).start()
     with Hooks(["ema"]).loop(**parts) as loop:
         assert loop.run.optimizers == (parts["optimizers"][0].optimizer,)
+    parts["optimizers"][0].param_groups[0]["params"].clear()  # as ZeRO's third stage keeps it between steps
+    with pytest.raises(ConfigError, match="step a copy"):
+        Hooks(["grad-norm"]).loop(**parts).start()
 
 
 def test_updates_that_no_step_makes_are_refused():
