@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from trainhooks import Run, get_logger, hookimpl
+from trainhooks import OtherRankError, Run, get_logger, hookimpl
 from trainhooks.support import RecentValues, checked, gradient_norms, replacing
 
 __all__ = ["PostMortem"]
@@ -94,13 +94,13 @@ class PostMortem:
         step = self._step
         if run.step < step.number:
             return
+        self._step = _Step(run.step + 1)
         step.trouble = self._find_trouble(run, step)
         if step.trouble not in (None, self._last_step.trouble):  # of several in a row, the first tells most
             self._save(run, step, step.trouble)
         self._compare_notes(run, step)
         # Trouble that one rank alone can see reaches the others a step later.
         self._last_step = step if run.world_size > 1 else _Step(step.number, trouble=step.trouble)
-        self._step = _Step(run.step + 1)
 
     @hookimpl
     def on_epoch_end(self, run: Run) -> None:
@@ -108,15 +108,18 @@ class PostMortem:
 
     @hookimpl
     def on_run_end(self, run: Run, status: str, error: BaseException | None) -> None:
-        step = vars(self).pop("_step")
+        step = self._step
+        last_trouble = self._last_step.trouble
         try:
-            if run.kind == "fit" and (status == "failed" or step.batches):
-                trouble = "a crash" if status == "failed" else self._find_trouble(run, step)
-                if trouble and self._last_step.trouble != _NOT_FINITE:
-                    self._save(run, step, trouble, error)
+            trouble = self._find_trouble(run, step)
+            is_guards_answer = last_trouble and isinstance(error, FloatingPointError | OtherRankError)
+            if status == "failed" and run.kind == "fit" and not is_guards_answer:
+                self._save(run, step, trouble or "a crash", error)
+            elif trouble and trouble != last_trouble:
+                self._save(run, step, trouble)
             self._compare_notes(run, step, is_last_chance=True)
         finally:
-            del self._last_step
+            del self._step, self._last_step
 
     def _find_trouble(self, run: Run, step: _Step) -> str | None:
         loss = max(step.losses(), key=_badness, default=0.0)
@@ -135,8 +138,7 @@ class PostMortem:
         import torch
 
         losses = step.losses()
-        parameters = dict(run.model.named_parameters()) if run.model is not None else {}
-        names = {parameter: name for name, parameter in parameters.items()}
+        names = {} if run.model is None else {one: name for name, one in run.model.named_parameters()}
         # After a crash there may be gradients of no update. Sharded ones would need the other ranks.
         norms = step.norms or [
             (p, p.grad.float().norm().item()) for p in names if type(p.grad) is torch.Tensor
@@ -169,9 +171,8 @@ class PostMortem:
     def _compare_notes(self, run: Run, step: _Step, *, is_last_chance: bool = False) -> None:
         """Add this rank's file to the cases of the others, and log each case once all ranks have."""
         cases = {**run.share("post-mortem"), run.rank: self._cases}
-        for number in sorted(
-            {number for own in cases.values() for number in own if number > self._logged_until}
-        ):
+        unlogged = {number for own in cases.values() for number in own if number > self._logged_until}
+        for number in sorted(unlogged):
             trouble = next(own[number][0] for own in cases.values() if number in own)
             in_hand = {one.number: one for one in (step, self._last_step)}
             if number not in self._cases and number in in_hand:

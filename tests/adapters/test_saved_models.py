@@ -161,8 +161,16 @@ def save_on_rank_0_after_a_bad_batch_on_rank_1(framework, folder):
         calls.append(None)
         return output * (math.nan if (dist.get_rank(), len(calls)) == (1, 4) else 1)
 
+    driver = DRIVERS[framework](Hooks(["nan-guard"]), job, model=net)
+
+    def save_without_agreeing(loop, name):
+        state = {"model": net.state_dict(), "hooks": driver.hooks.state_dict()}
+        if dist.get_rank() == 0:
+            torch.save(state, folder / name)
+
+    driver.save = save_without_agreeing  # only the plain loop has one
     with pytest.raises((FloatingPointError, OtherRankError)):
-        DRIVERS[framework](Hooks(["nan-guard"]), job, model=net).train()
+        driver.train()
 
 
 @pytest.mark.slow
