@@ -33,6 +33,7 @@ nav:
       - recipes/transformers.md
       - recipes/ema.md
       - recipes/pretraining.md
+      - recipes/changing-course.md
       - recipes/own-loop.md
       - recipes/k-fold.md
       - recipes/slurm.md
