@@ -112,7 +112,7 @@ class Courier:
         self._known_charts = len(delivery.charts)
         past = None
         if isinstance(plugin, Charts):
-            past = Past(self._journal, delivery, "rewrite" if plugin.rewrites else plugin.rewind)
+            past = Past(self._journal, delivery, plugin.rewind, rewrites=plugin.rewrites)
             plugin._follow(past)
         delivery.begun = True
         self._save()

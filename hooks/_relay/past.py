@@ -58,12 +58,13 @@ def runs_of_job(journal: str, delivery: Delivery) -> dict[Entry, Delivery]:
 class Past:
     """Later runs do not change where a run belongs, so a late or a repeated delivery gets the same answers.
 
-    `rewind` stands for runs that recorded none. It is "rewrite" for a tracker that can clear its run.
+    `rewind` stands for runs that recorded none. `rewrites` is for a tracker that can clear its run.
     """
 
-    def __init__(self, journal: str, delivery: Delivery, rewind: str = "auto") -> None:
+    def __init__(self, journal: str, delivery: Delivery, rewind: str, *, rewrites: bool = False) -> None:
         self.delivery = delivery
         self._default_rewind = rewind
+        self._rewrites = rewrites
         self._deliveries = runs_of_job(journal, delivery)
         runs = list(self._deliveries)
         position = [run.path for run in runs].index(journal)
@@ -92,12 +93,13 @@ class Past:
         self._is_followed = True
         keys = self.keys(job)
         is_starting_over = self._is_new and self._starts_over()
-        is_rewrite = self._default_rewind == "rewrite"
+        jobs = {run.job_id for run in self.own.ancestry()}
+        replaced = tuple(run.id for run in self._earlier if run.job_id in jobs)
         return Line(
             keys[-1],
-            keys[-2] if is_starting_over and not is_rewrite else None,
-            tuple(run.id for run in self._earlier) if is_starting_over and is_rewrite else (),
-            is_rewrite and self._is_behind(),
+            keys[-2] if is_starting_over and not self._rewrites else None,
+            replaced if is_starting_over and self._rewrites else (),
+            self._rewrites and self._is_behind(),
             self._is_new,
             self._may_repeat,
             self._newer_status(),
@@ -156,6 +158,7 @@ class Past:
         return self._written
 
     def _trace(self, fits: list[Entry]) -> None:
+        """Go through the fits as the tracker heard them, to find its forks and the points that it holds."""
         charted: dict[Entry, int] = {}
         for fit in fits:
             if not (fit.iteration or fit.start["parent_id"]):  # from scratch, under a key that was given
@@ -163,6 +166,7 @@ class Past:
                 self._forks = []
             line = fit.ancestry()
             ancestors = list(line.items())[1:]
+            # The checkpoint comes from a branch that the tracker's run has left.
             is_off_line = any(
                 run.has_points(charted.get(run, run.iteration), until) for run, until in ancestors
             )
@@ -180,7 +184,7 @@ class Past:
 
     def _rewind_of(self, run: Entry) -> str:
         recorded = self._deliveries[run].options.get("rewind", self._default_rewind)
-        return "rewrite" if self._default_rewind == "rewrite" else str(recorded)
+        return "rewrite" if self._rewrites else str(recorded)
 
     def _may_fork(self, run: Entry) -> bool:
         rewind = self._rewind_of(run)
@@ -190,7 +194,7 @@ class Past:
         return (self._is_rewound or self.delivery.diverged) and self._can_start_over()
 
     def _can_start_over(self) -> bool:
-        can_rewrite = self._default_rewind == "rewrite" and self._is_whole
+        can_rewrite = self._rewrites and self._is_whole
         is_movable = self._is_followed or self._rewind_of(self.own) != "auto"
         return is_movable and (can_rewrite or self._may_fork(self.own))
 
@@ -223,7 +227,7 @@ class Past:
         return str(heard[-1].last.get("status", "interrupted")) if heard else None
 
     def _warn_of_doubling(self) -> None:
-        if self._default_rewind != "rewrite":
+        if not self._rewrites:
             log.warning(
                 "this run goes on from behind the last logged point, so its charts double back: "
                 'set rewind="fork" to go on in a new run that holds only the surviving line'
