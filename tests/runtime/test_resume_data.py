@@ -338,3 +338,29 @@ def test_a_workers_quick_snapshot_equals_the_generators_own_and_changes_nothing(
     before = capture({})
     np.testing.assert_equal(pickle.loads(pickle_generators({})), before)
     np.testing.assert_equal(capture({}), before)
+
+
+@pytest.mark.slow
+def test_a_loader_that_reads_ahead_on_a_thread_resumes_at_the_right_row(caplog):
+    def make():
+        return pytest.importorskip("monai.data").ThreadDataLoader(Noisy(), batch_size=4, shuffle=True)
+
+    seen, states = train(make, epochs=2)
+    assert rows_in(train(make, states[7], epochs=2)[0]) == rows_in(seen[7:])
+    assert caplog.text.count("reads ahead on a thread") == 1
+
+
+def test_a_loader_with_one_endless_iterator_is_read_again():
+    class Endless(data.DataLoader):
+        def __init__(self):
+            super().__init__(Noisy(), 4, sampler=data.RandomSampler(range(20), num_samples=60))
+            self.iterator = super().__iter__()
+
+        def __len__(self):
+            return 5
+
+        def __iter__(self):
+            return (next(self.iterator) for _ in range(5))
+
+    seen, states = train(Endless, epochs=1)
+    assert train(Endless, states[2], epochs=1)[0] == seen[2:]

@@ -28,8 +28,6 @@ log = get_logger("trainhooks")
 
 def pass_over(data: Any, bookmark: Any, spans_epochs: bool) -> Pass[Any]:
     inner = layers_of(data)[-1]
-    torch = sys.modules.get("torch")
-    is_loader = torch is not None and isinstance(inner, torch.utils.data.DataLoader)
     finds_its_place = any(hasattr(one, "resumes_itself") for one in (inner, getattr(inner, "dataset", None)))
     holder = getattr(inner, "base_dataloader", inner)  # a wrapper may have the methods without a state
     kind: type[Pass[Any]]
@@ -40,11 +38,20 @@ def pass_over(data: Any, bookmark: Any, spans_epochs: bool) -> Pass[Any]:
     # The state of a `datasets` iterable leaves out its shuffle buffer.
     elif hasattr(holder, "load_state_dict") and not type(inner).__module__.startswith("datasets."):
         kind = StatefulPass
-    elif torch and is_loader and not isinstance(inner.dataset, torch.utils.data.IterableDataset):
+    elif _reads_by_index(inner):
         kind = LoaderPass
     else:
         kind = ReadAgainPass
     return kind(data, bookmark, spans_epochs)
+
+
+def _reads_by_index(loader: Any) -> bool:
+    data = sys.modules.get("torch.utils.data")
+    if data is None or not isinstance(loader, data.DataLoader):
+        return False
+    # Some subclasses open one endless iterator when they are made, and never ask their sampler again.
+    is_open = any(isinstance(value, Iterator) for name, value in vars(loader).items() if name != "_iterator")
+    return not (is_open or isinstance(loader.dataset, data.IterableDataset))
 
 
 class SequencePass(Pass[T]):

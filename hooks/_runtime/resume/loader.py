@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -87,6 +88,8 @@ class LoaderPass(Pass[T]):
         self._starting: list[Snapshot] | None = None  # the generators that the workers start with
         self._offset = 0  # the batches before the first one that is loaded
         self._loaded_with: dict[int, Snapshot] = {}  # by batch, for those that this process loads ahead
+        self._thread = threading.get_ident()
+        self._is_threaded = False  # whether another thread draws the indices
 
     # An ordinary pass
 
@@ -147,7 +150,11 @@ class LoaderPass(Pass[T]):
         self.give_back_generators()
         if self._indices.log:
             self._indices.log.restart()
-        for indices in self._order.follow(draws or self._order.open(self._own), self._own):
+        followed = self._order.follow(draws or self._order.open(self._own), self._own)
+        self._is_threaded = threading.get_ident() != self._thread
+        if self._is_threaded:  # it shares the generators with the step, so they must stay as they are
+            yield from followed
+        for indices in followed:
             number = self._order.drawn
             self._borrow_generators(self._loaded_with.get(number))
             # A batch that this process loads before its turn may lie between a checkpoint and its resume.
@@ -163,6 +170,8 @@ class LoaderPass(Pass[T]):
     def _details(self, done: int, is_read: bool, doubts: list[str]) -> Saved:
         loader = self._loader
         log = self._indices.log
+        if self._is_threaded and not loader.num_workers and not is_read:
+            doubts.append("the loader reads ahead on a thread, which shares its generators with the step")
         if self._indices.run_id is None:
             doubts.append("the loader's persistent workers were started before training")
         elif (
