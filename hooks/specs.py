@@ -190,8 +190,11 @@ def on_batch_losses(run: Run, losses: Mapping[str, Any]) -> None:
 
 
 @_live_event
-def on_save_check(run: Run) -> None:
-    """Before a fit's checkpoint is saved. An error, or `run.stop(reason, save=False)`, prevents that."""
+def on_save_check(run: Run, optimizers: Any) -> None:
+    """Before a fit's checkpoint is saved. An error, or `run.stop(reason, save=False)`, prevents that.
+
+    `optimizers` are the run's or, if none were named, the last one that made a step.
+    """
 
 
 @_live_event

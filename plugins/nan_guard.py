@@ -49,15 +49,19 @@ class NanGuard:
         self.on_metrics(run, losses, "train", iteration)
 
     @hookimpl
-    def on_save_check(self, run: Run) -> None:
+    def on_save_check(self, run: Run, optimizers: Any) -> None:
         """A bad gradient, also another rank's, spoils the weights a step before any loss here shows it."""
         spoiled = _non_finite_weights(run.model) - self._infinite_by_design
         if spoiled:
             self._end(run, f"the model's {min(spoiled)!r} is not finite", run.iteration)
+        elif run.model is None:
+            groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+            if any(_shard_of(weight).isnan().any() for group in groups for weight in group["params"]):
+                self._end(run, "a weight is nan", run.iteration)
 
     @hookimpl
     def on_epoch_end(self, run: Run) -> None:
-        self.on_save_check(run)  # a save may follow the run
+        self.on_save_check(run, run.optimizers)  # a save may follow the run
 
     def _end(self, run: Run, finding: str, iteration: int) -> None:
         where = f" on rank {run.rank}" if run.world_size > 1 else ""
@@ -75,10 +79,12 @@ def _non_finite_weights(model: Any) -> set[str]:
 
     weights = {name: one for name, one in model.named_parameters() if one.requires_grad}
     weights |= {name: one for name, one in model.named_buffers() if ".running_" in f".{name}"}
-    # Of a sharded one, the whole would need all ranks.
-    shards = {name: one.to_local() if hasattr(one, "to_local") else one for name, one in weights.items()}
-    return {
-        name
-        for name, shard in shards.items()
-        if not (torch.nn.parameter.is_lazy(shard) or shard.is_meta or shard.isfinite().all())
+    ready = {
+        name: one for name, one in weights.items() if not (torch.nn.parameter.is_lazy(one) or one.is_meta)
     }
+    return {name for name, weight in ready.items() if not _shard_of(weight).isfinite().all()}
+
+
+def _shard_of(weight: Any) -> Any:
+    """The whole of a sharded weight would need all ranks."""
+    return weight.to_local() if hasattr(weight, "to_local") else weight

@@ -474,7 +474,7 @@ class Loop(LogsArtifacts):
         self._catch_up()
         self._release_losses()
         if self._queue.idle and self._state.kind == "fit":
-            self._queue.deliver("on_save_check")
+            self._queue.deliver("on_save_check", self._state.known_optimizers)
 
     def _before_save(self) -> None:
         self._check_before_save()

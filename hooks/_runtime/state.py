@@ -115,6 +115,10 @@ class RunState:
         return tuple(filter(None, (held() for held in self.named_optimizers)))
 
     @property
+    def known_optimizers(self) -> tuple[Any, ...]:
+        return self.optimizers or tuple(filter(None, [self.seen_optimizer()]))
+
+    @property
     def next_epoch(self) -> int:
         is_entered_halfway = not (self.epoch_finished or self.last_epoch_entered)
         return self.epoch + (not is_entered_halfway)
@@ -140,7 +144,7 @@ class RunState:
     def gradients_pending(self) -> bool:
         if self.at_update:
             return False
-        optimizers = self.optimizers or tuple(filter(None, [self.seen_optimizer()]))
+        optimizers = self.known_optimizers
         groups = (group for optimizer in optimizers for group in optimizer.param_groups)
         # With no optimizer to look at, the framework's count of steps is all that is known.
         return not optimizers or any(one.grad is not None for group in groups for one in group["params"])

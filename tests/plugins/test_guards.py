@@ -265,3 +265,14 @@ def test_nan_guard_gives_no_state_for_weights_that_no_loss_has_shown_to_be_bad(a
             hooks.state_dict()
     with pytest.raises(StateError, match="keep the last checkpoint"):
         hooks.state_dict()
+
+
+def test_nan_guard_finds_the_weights_by_their_update_if_nothing_is_named():
+    weight = torch.nn.Parameter(torch.zeros(1))
+    optimizer = torch.optim.SGD([weight])
+    hooks = Hooks(["nan-guard"])
+    with pytest.raises(FloatingPointError, match="a weight is nan at iteration 2"), hooks.loop() as loop:
+        for gradient in loop.iterations([1.0, math.nan, 1.0]):
+            weight.grad = torch.tensor([gradient])
+            optimizer.step()
+            hooks.state_dict()
