@@ -15,6 +15,10 @@ from .pace import Ledger, Track
 log = get_logger(__name__)
 
 
+def _likeliest_first(ledger: Ledger) -> tuple[bool, bool, bool, int]:
+    return not ledger.open, not ledger.leads_epoch, not ledger.is_familiar, ledger.handed_out
+
+
 class Feeders:
     def __init__(self, *, replays: bool) -> None:
         self.tracks: dict[str, Track] = {}
@@ -34,7 +38,7 @@ class Feeders:
             self._one_each = True
         self._one_each &= sum(one.handed_out - one.noted for one in read) == 1 + ahead - self._ahead
         self._ahead = ahead
-        for ledger in sorted(read, key=lambda one: (not one.open, not one.leads_epoch, one.handed_out)):
+        for ledger in sorted(read, key=_likeliest_first):
             ledger.noted = ledger.handed_out
             track = self.tracks.get(ledger.signature.name)
             if ledger not in new or not ledger.may_feed:
@@ -44,7 +48,7 @@ class Feeders:
                 is_sure = came_back or self._one_each or (first and ledger.handed_out == 1)
                 if (first and ledger.leads_epoch) or (ledger.open and is_sure):
                     yield ledger
-            elif track.ended and (ledger.open or track.is_used_up()):
+            elif track.ended and ((ledger.open and ledger.is_familiar) or track.is_used_up()):
                 yield ledger
             elif first and ledger.open and ledger.leads_epoch:
                 log.warning(
