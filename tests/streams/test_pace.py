@@ -3,6 +3,7 @@
 import json
 import queue
 import threading
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from itertools import chain, cycle, islice
@@ -56,16 +57,25 @@ def filling_slowly(batches, depth):
 
 
 def on_a_thread(batches):
+    def fill():
+        try:
+            for batch in batches:
+                waiting.put(batch)
+        finally:
+            waiting.put(None)
+
     waiting = queue.Queue(4)
-    thread = threading.Thread(target=lambda: [waiting.put(one) for one in _then_none(batches)], daemon=True)
-    thread.start()
+    filled = Future()
+    threading.Thread(target=lambda: _settle(filled, fill), daemon=True).start()
     yield from iter(waiting.get, None)
-    thread.join()
+    filled.result()
 
 
-def _then_none(batches):
-    yield from batches
-    yield None
+def _settle(future, work):
+    try:
+        future.set_result(work())
+    except Exception as error:
+        future.set_exception(error)
 
 
 def one_to_two(a, b):
