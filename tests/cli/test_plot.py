@@ -11,6 +11,8 @@ from trainhooks.cli._curves import make_curve
 from trainhooks.cli._plot import draw, read_traces
 from trainhooks.plugins.journal import Journal
 
+pytestmark = pytest.mark.usefixtures("in_empty_folder")
+
 
 def curves_in(axes):
     return [line.get_xydata().tolist() for line in axes.lines]
