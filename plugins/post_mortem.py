@@ -122,12 +122,12 @@ class PostMortem:
             del self._step, self._last_step
 
     def _find_trouble(self, run: Run, step: _Step) -> str | None:
-        loss = max(step.losses(), key=_badness, default=0.0)
+        losses = step.losses()
         norm = math.hypot(*(norm for _, norm in step.norms))
         is_overflow = run.scaler is not None and not math.isfinite(norm)
-        if not math.isfinite(loss) or not (math.isfinite(norm) or is_overflow):
+        if not all(map(math.isfinite, losses)) or not (math.isfinite(norm) or is_overflow):
             return _NOT_FINITE
-        is_spike = loss > self._recent_losses.add(loss)
+        is_spike = bool(losses) and max(losses) > self._recent_losses.add(max(losses))
         if step.norms and not is_overflow:
             # A guard has skipped it, and may know more than these few values tell.
             is_spike |= not step.is_updated and norm > 2 * max(self._recent_norms.values, default=math.inf)

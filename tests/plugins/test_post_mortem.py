@@ -56,13 +56,14 @@ def test_a_spike_saves_all_of_its_steps_batches(bad, loss, norm, log_every, capl
     assert caplog.messages == [f"post-mortem of a spike step=21 worst_rank=0 folder={folder}"]
 
 
-def test_nothing_is_written_or_kept_while_all_is_well():
+@pytest.mark.parametrize("level", [1, -1])
+def test_nothing_is_written_or_kept_while_all_is_well(level):
     alive = weakref.WeakSet()
 
     def batches():
         for number in range(100):
             assert len(alive) <= 2
-            loss = torch.tensor(1 + math.sin(number) / 10)
+            loss = torch.tensor(level + math.sin(number) / 10)
             alive.add(loss)
             yield {"loss": loss}
 
