@@ -33,10 +33,12 @@ class Lightning(Framework):
         is_tuning = any(getattr(callback, "_early_exit", False) for callback in trainer.callbacks)
         with self.fit(trainer, _write, is_fit=method == "fit" and not is_tuning) as fit:
             own = args[4] if len(args) > 4 else kwargs.get("ckpt_path")
-            if fit and fit.checkpoint and (fit.finished or fit.step >= _step_of(trainer, own)):
+            can_be_safe = "weights_only" in inspect.signature(type(trainer).fit).parameters
+            is_safe = can_be_safe and kwargs.get("weights_only") is not False
+            if fit and fit.checkpoint and (fit.finished or fit.step >= _step_of(trainer, own, is_safe)):
                 args = args[:4]
                 kwargs["ckpt_path"] = str(fit.checkpoint / _FILE)
-                if "weights_only" in inspect.signature(trainer.fit).parameters:
+                if can_be_safe:
                     kwargs["weights_only"] = False  # the job's own file, whose hparams may be any objects
             return getattr(trainer, method)(*args, **kwargs)
 
@@ -51,7 +53,7 @@ def _write(trainer: Any, folder: Path) -> int:
     return int(trainer.global_step)
 
 
-def _step_of(trainer: Any, ckpt_path: Any) -> int:
+def _step_of(trainer: Any, ckpt_path: Any, weights_only: bool) -> int:
     """Where the script would resume by itself. If that cannot be read, the command's checkpoint wins."""
     import torch
 
@@ -62,5 +64,5 @@ def _step_of(trainer: Any, ckpt_path: Any) -> int:
             fitting, ckpt_path or trainer.ckpt_path, True, True
         )
         file = os.path.join(path, "meta.pt") if os.path.isdir(path) else path
-        return int(torch.load(file, "meta", weights_only=False)["global_step"])
+        return int(torch.load(file, "meta", weights_only=weights_only)["global_step"])
     return -1

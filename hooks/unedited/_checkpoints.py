@@ -79,6 +79,8 @@ class Fit:
             _claim(self._root)
         if self._is_first_rank and self.finished:
             log.warning("this fit has finished before, and trains no more", checkpoint=str(self.checkpoint))
+        if self.checkpoint is None:  # so that even an early kill goes on as the same job
+            run.request_checkpoint()
         if self._ending and self._ending["status"] == "stopped":
             run.stop(self._ending["reason"] or "it had stopped early")
 

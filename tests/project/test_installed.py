@@ -143,7 +143,8 @@ def test_the_run_command_works_from_the_wheel(bare_python, tmp_path):
     environment = outside(tmp_path / "site", ROOT / "tests/unedited/toy")
     done = run_python(tmp_path / "site/bin/trainhooks", *command, cwd=tmp_path, env=environment)
     assert done.stdout.startswith(str(tmp_path / "site"))
-    assert len(list(tmp_path.glob("journals/*.jsonl"))) == len(list(tmp_path.glob("saved/fit-1/*"))) == 1
+    assert len(list(tmp_path.glob("journals/*.jsonl"))) == 1
+    assert (tmp_path / "saved/fit-1/save-2/contents.json").exists()
 
 
 def test_importing_the_core_loads_no_heavy_package(tmp_path):

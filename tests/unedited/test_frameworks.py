@@ -39,6 +39,10 @@ def events(folder):
     return [[timeless.sub("", line) for line in run] for run in runs]
 
 
+def newest_step():
+    return max(json.loads(path.read_text())["step"] for path in Path("saved").rglob("contents.json"))
+
+
 def batches_trained(done):
     return int(done.stdout.split("batches")[-1].split()[0])
 
@@ -89,7 +93,8 @@ def test_after_sigterm_and_kill_9_it_ends_like_an_unbroken_run(script, ranks, fo
     troubled_fold = folds // 2
     start(f"--trouble=SIGTERM@{32 * troubled_fold + 3}", status=75)
     assert not Path(f"weights-{troubled_fold}.pt").exists(), "code after the fit has run"
-    start("--trouble=SIGKILL@8", status=-signal.SIGKILL)
+    # Of several folds, the next one is killed, which nothing has asked to save.
+    start(f"--trouble=SIGKILL@{8 + 28 * troubled_fold}", status=-signal.SIGKILL)
     assert batches_trained(start()) < 32 * (folds - troubled_fold)
     assert_same_weights("whole", folds=folds)
     expected = [job.series("loss") for job in read_history("whole-journals")]
@@ -120,7 +125,7 @@ def test_of_its_own_checkpoint_and_ours_the_later_wins(script, run_script):
 
     plain(script, "--out=whole")
     run_script(SAVING, script, "--resume=last", "--trouble=SIGTERM@1", status=75)
-    (ours,) = [json.loads(path.read_text())["step"] for path in Path("saved").rglob("contents.json")]
+    ours = newest_step()
     run_script(SAVING, script, "--resume=last", "--trouble=SIGKILL@15", status=-signal.SIGKILL)
     own = (ours + 7) // 2 * 2
     assert own_files()
@@ -138,9 +143,22 @@ def test_ranks_that_lightning_starts_inherit_it(strategy, run_script):
     run_script(SAVING, LIGHTNING, f"--strategy={strategy}")
     (job,) = read_history("journals")
     assert [iteration for iteration, _ in job.series("loss")] == list(range(1, 33))
-    assert [json.loads(path.read_text())["step"] for path in Path("saved").rglob("save-2/contents.json")] == [
-        16
-    ]
+    assert newest_step() == 16
+
+
+@pytest.mark.parametrize("way", ["logger", "callback", "configure_callbacks"])
+def test_lightnings_other_ways_to_attach_get_the_plugins_and_each_event_once(way, run_script):
+    run_script("-p grad-norm --checkpoints saved", "with_lightning_own.py", way)
+    (job,) = read_history("journals")
+    assert [iteration for iteration, _ in job.series("grad_norm", "system")] == [1, 2, 3]
+    (final,) = Path("saved").rglob("save-2/trainer.ckpt")
+    assert job.job_id in str(torch.load(final, weights_only=False)["trainhooks"])
+
+
+def test_lightnings_tuner_is_no_fit(run_script):
+    run_script(SAVING, "with_lightning_own.py", "tuner")
+    assert [path.name for path in Path("saved").glob("fit-*")] == ["fit-1"]
+    assert newest_step() == 3
 
 
 @pytest.mark.parametrize(
