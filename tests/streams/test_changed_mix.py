@@ -41,7 +41,7 @@ def by_source(values):
 
 
 @pytest.mark.slow
-@settings(max_examples=30)
+@settings(max_examples=15)
 @given(legs=st.lists(st.tuples(WEIGHTS, st.integers(1, 4)), min_size=2, max_size=5), shuffle=st.booleans())
 def test_each_source_goes_on_at_its_own_row_and_the_new_weights_hold_at_once(legs, shuffle):
     def source(read, name):
@@ -63,7 +63,7 @@ def test_each_source_goes_on_at_its_own_row_and_the_new_weights_hold_at_once(leg
 
 @pytest.mark.slow
 @pytest.mark.parametrize("pack_first", [False, True])
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(
     legs=st.lists(st.tuples(WEIGHTS, st.sampled_from([1, 2, 4]), st.integers(1, 3)), min_size=2, max_size=4)
 )

@@ -115,7 +115,7 @@ class Pack:
             ends = np.cumsum(np.append(0, self.encoder.sizes(table.column(0)) + 1))
             first = 0
             while first < table.num_rows:
-                wanted = ends[first] + max(least, min(done // 8, most))
+                wanted = ends[first] + max(least, min((most + done) // 4, most))
                 stop = max(int(ends.searchsorted(wanted)) - 1, first + 1)
                 yield table.slice(first, stop - first), bookmark
                 done += int(ends[stop] - ends[first])
