@@ -37,30 +37,22 @@ class Resumption:
         if self.is_loaded:
             training.link.hooks.load_state_dict(state)
         self._point = training.loop.resume_point if self.is_loaded else None
-        self._until_placed = training.patches.enter_context(Patches())
-        training.patches.wrap(trainer, "get_train_dataloader", self._see_data)
+        self.reentered_at: int | None = None  # the iteration at which the epoch in hand was resumed
         training.patches.wrap(trainer, "_init_training_state", self._find_epoch)
         training.patches.wrap(trainer, "_load_rng_state", self._load_generators)
-
-    def _see_data(self, original: Callable[[], Any]) -> Any:
-        """A stream is at its place whatever `ignore_data_skip` says, so the Trainer must count from there."""
-        data = original()
-        if self._point and is_stream(data):
-            self._until_placed.set(self._arguments, "ignore_data_skip", False)
-        return data
 
     def _find_epoch(
         self, original: Callable[..., Any], max_steps: int, steps: int, epochs: int, *args: Any
     ) -> Any:
         """The epochs that are done, and the batches of the next."""
-        with self._until_placed:
-            counted = original(max_steps, steps, epochs, *args)
-            point = None if self._arguments.ignore_data_skip else self._point
+        counted = original(max_steps, steps, epochs, *args)
+        point = self._point
         if point is None:
             return counted
+        skips = not self._arguments.ignore_data_skip
         if epochs == sys.maxsize:  # the data has no length
-            return (point.epoch, 0) if point.epoch_finished else (point.epoch - 1, point.batches_done)
-        if counted == (point.epoch, 0) and not point.epoch_finished:  # its evaluation is still to come
+            return (point.epoch, 0) if point.epoch_finished else (point.epoch - 1, point.batches_done * skips)
+        if skips and counted == (point.epoch, 0) and not point.epoch_finished:  # its evaluation is to come
             return point.epoch - 1, steps * self._arguments.gradient_accumulation_steps
         return counted
 
@@ -74,11 +66,12 @@ class Resumption:
         training = self._training
         data = arguments["train_dataloader"]
         point, self._point = self._point, None
+        self.reentered_at = point.iteration if point and not point.epoch_finished else None
         if self._arguments.ignore_data_skip and not is_stream(data):
+            # An iterator is left alone, but a stream inside it can still have batches dropped.
+            arguments["train_dataloader"] = StandIn(data, lambda: training.loop.open(iter(data)))
             return
         arguments["train_dataloader"] = training.data(data)
-        if arguments["steps_trained_in_current_epoch"] and point:
-            self._until_placed.set(self._arguments, "ignore_data_skip", False)
         opened = None
         if point and not point.epoch_finished:
             opened = training.loop.open(data)
@@ -89,7 +82,6 @@ class Resumption:
             self._count_done(arguments, opened)
 
         def skip(original: Callable[..., Any], stand_in: Any, count: int) -> Any:
-            self._until_placed.close()
             is_placed = opened is not None or is_stream(data)
             return stand_in if is_placed else training.data(original(data, count))
 

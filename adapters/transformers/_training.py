@@ -175,6 +175,9 @@ class Training(TrainerReporter):
         return bool(self.trainer.state.epoch >= self.epoch_arguments["epoch"] + 1)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        has_steps_left = state.global_step < state.max_steps and not self.is_stopping
+        if has_steps_left and self.resumption.reentered_at == self.loop.run.iteration:
+            control.should_training_stop = False  # it takes an epoch with no batch left for empty data
         self.is_epoch_finished = not control.should_training_stop or (
             self.is_at_last_batch() and state.num_train_epochs <= state.max_steps
         )

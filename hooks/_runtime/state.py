@@ -15,7 +15,6 @@ from .saved import Standing
 if TYPE_CHECKING:
     from .dispatch import PluginStats
     from .queue import EventQueue
-    from .resume.bookmark import Bookmark
 
 
 class Phase(enum.Enum):
@@ -107,7 +106,7 @@ class RunState:
 
     # Dropped at the run's end
     queue: EventQueue | None = None
-    bookmark: Bookmark | None = None
+    bookmark: Any = None  # the `Bookmark` of a fit in progress, which reads this state
     reading: Reading = dataclasses.field(default_factory=Reading)
 
     @property

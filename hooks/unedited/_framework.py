@@ -105,7 +105,7 @@ def intercept(module: Any, trainer: str, name: str, reference: str) -> None:
     base = getattr(module, trainer)
     own = vars(base).get("__init_subclass__")
 
-    def on_subclass(cls: Any, **options: Any) -> None:
+    def on_subclass(cls: Any, /, **options: Any) -> None:
         (own.__get__(None, cls) if own else super(base, cls).__init_subclass__)(**options)
         wrap_class(cls)
 

@@ -321,9 +321,7 @@ def with_x(batch):
 def test_under_each_framework(tmp_path, wrapper, framework, options, batches_a_save):
     def run(job):
         hooks, model = Hooks([Memory()]), Model()
-        # Under `ignore_data_skip`, the Trainer's data cannot be read again.
-        per_step = 1 if framework == "transformers" and wrapper in READ_AGAIN else None
-        made = streams(hooks, with_x, per_step=per_step)
+        made = streams(hooks, with_x)
         (tmp_path / job.folder).mkdir()
         RUNNERS[framework](job, hooks, model, Wrapped((WRAPPERS | READ_AGAIN)[wrapper], made), None)
         return model.seen

@@ -282,7 +282,7 @@ class Bookmark:
         }
 
     def _learning_rates(self) -> list[Any]:
-        optimizers = self.state.optimizers or filter(None, [self.state.seen_optimizer()])
+        optimizers = self.state.known_optimizers
         return [float(group.get("lr", 0)) for optimizer in optimizers for group in optimizer.param_groups]
 
     def _watch_updates(self) -> None:
