@@ -60,7 +60,10 @@ def run(
     status, was_attached = supervise(arguments, command._replace(trainers=trainers))
     if not was_attached:
         frameworks = ", ".join(sorted({name for _, name, _ in trainers.values()}))
-        warn(f"no plugin was attached: the command ran no Hooks, and no trainer of {frameworks}")
+        warn(
+            f"no plugin was attached: the command ran no Hooks, and no trainer of {frameworks}. "
+            "A loop of your own needs hooks.loop()"
+        )
     exit_like(status)
 
 

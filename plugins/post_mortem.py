@@ -187,7 +187,8 @@ class PostMortem:
             worst = max(losses, key=lambda rank: _badness(losses[rank]))
             if run.rank == min(losses):
                 folder = str(self._folder(run, number))
-                log.warning(f"post-mortem of {trouble}", step=number, worst_rank=worst, folder=folder)
+                found = {"step": number, "worst_rank": worst, "folder": folder, "loss": losses[worst]}
+                log.warning(f"post-mortem of {trouble}", **found)
 
     def _folder(self, run: Run, step: int) -> Path:
         return self._directory / f"{run.id[:8]}-step-{step}"

@@ -102,6 +102,11 @@ class Loop(LogsArtifacts):
         self._catch_up()
         yield from self._plain.iterations(self, batches)
 
+    def numbered(self, batches: Iterable[T], start: int = 0) -> Iterator[tuple[int, T]]:
+        """`iterations`, with each batch's index as `enumerate` gives it in an unbroken run."""
+        for batch in self.iterations(batches):
+            yield start + self._state.finished - self._plain.begins_after, batch
+
     # What any loop reports
 
     def log_metrics(
@@ -438,6 +443,7 @@ class Loop(LogsArtifacts):
         if self._queue.idle and stage != "system":
             if metrics:
                 self._release_losses()
+            state.has_scores |= bool(metrics) and stage != "train"
             if state.phase is READ and state.epoch_finished and stage != "train":
                 state.phase = VALIDATED
         self._queue.post_metrics(metrics, stage)

@@ -22,6 +22,7 @@ class PlainLoop:
         self._own_epoch = 0  # the last one that `iterations` started by itself
         self._reads = (0, 0)  # the last epoch in which `iterations` was called, and how often before
         self._in_hand: list[Any] = []  # the batch in the loop's body, if a plugin wants it
+        self.begins_after = 0  # the iteration before the first batch of the data in hand
         self.left_early = False
 
     def epochs(self, loop: Any, count: int) -> Iterator[int]:
@@ -63,6 +64,7 @@ class PlainLoop:
         """Returns whether they ran out."""
         state = self._state
         began = perf_counter()
+        self.begins_after = opened.begins_after
         left = opened.batches_left
         last = None if left is None else state.finished + left
         if self._plans_length and last is not None:

@@ -63,6 +63,7 @@ class RunState:
     time: float | None = None  # of the event in hand, in a replay
     stop_reason: str | None = None
     requeue: bool = False
+    has_scores: bool = False
 
     # Where it stands. Each of these numbers is a count of iterations.
     finished: int = 0

@@ -171,3 +171,17 @@ def test_a_state_of_version_1_opens_whole_and_has_no_warmup_left():
             (model(torch.arange(6.0).reshape(3, 2) * number) - 1).square().mean().backward()
             optimizer.step()
     torch.testing.assert_close(model.state_dict(), saved["final average"])
+
+
+def test_a_loop_that_validates_without_an_evaluation_ships_the_weights_that_it_scored(caplog):
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with Hooks(["ema"]).loop(model=model, optimizers=[optimizer]) as loop:
+        for _ in loop.epochs(2):
+            for batch in loop.iterations(torch.ones(3, 1)):
+                model(batch).backward()
+                optimizer.step()
+            scored = model.weight.item()
+            loop.log_metrics({"weight": scored}, stage="val")
+    assert model.weight.item() == scored
+    assert caplog.text.count("loop.evaluation") == 1

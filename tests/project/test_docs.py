@@ -67,3 +67,7 @@ def test_the_site_builds_with_no_broken_link_and_has_the_docstrings(tmp_path):
     names = ["Hooks.loop", "read_history", "streams.mix", "plugins.ema.EMA", "adapters.lightning.HooksLogger"]
     assert [name for name in names if f'id="trainhooks.{name}"' not in reference] == []
     assert "on_gradients" in reference
+
+
+def test_no_page_holds_a_merge_conflict():
+    assert [page.name for page in [*PAGES, ROOT / "CHANGELOG.md"] if "\n<<<<<<<" in page.read_text()] == []

@@ -364,3 +364,17 @@ def test_a_loader_with_one_endless_iterator_is_read_again():
 
     seen, states = train(Endless, epochs=1)
     assert train(Endless, states[2], epochs=1)[0] == seen[2:]
+
+
+@pytest.mark.parametrize("make", [lambda: range(5), shuffled], ids=["range", "loader"])
+def test_the_index_of_a_batch_goes_on_after_a_resume(make):
+    def indices(state=None):
+        hooks = Hooks()
+        if state:
+            hooks.load_state_dict(state)
+        with hooks.loop() as loop:
+            return [(at, hooks.state_dict()) for _ in loop.epochs(2) for at, _ in loop.numbered(make(), 1)]
+
+    whole = indices()
+    assert [at for at, _ in whole] == [1, 2, 3, 4, 5] * 2
+    assert [at for at, _ in indices(whole[1][1])] == [3, 4, 5, 1, 2, 3, 4, 5]
