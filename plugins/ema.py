@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from trainhooks import Run, StateError, get_logger, hookimpl
-from trainhooks.support import Count, Fraction, Whole, checked, version_of
+from trainhooks.support import Count, Fraction, WarnOnce, Whole, checked, version_of
 
 __all__ = ["EMA"]
 
@@ -64,12 +64,15 @@ class EMA:
         self._writes: list[tuple[Any, int]] = []  # each trained parameter, and how often it was written to
         self._uses = 0  # evaluations and saves in progress
         self._is_swapped = False
+        self._is_evaluated = False  # whether the average has had a chance to be scored
+        self._warn_once = WarnOnce(log)
 
     def copy_to(self, model: Any) -> None:
         """Write the average into a model, such as a new one to export."""
         self._bring_up_to_date()
         if not self._average:
             raise StateError("ema has no average yet: train first, or load the hooks' state")
+        self._is_evaluated = True
         _write(self._average, _named(*model.named_parameters(), *model.named_buffers()))
 
     @hookimpl(tryfirst=True)
@@ -104,11 +107,17 @@ class EMA:
         self._note_trained_weights()
 
     @hookimpl(tryfirst=True)
-    def on_epoch_end(self) -> None:
+    def on_epoch_end(self, run: Run) -> None:
         self._advance()
+        self._scores_trained_weights(run)
 
     @hookimpl(tryfirst=True)
     def on_eval_start(self, run: Run) -> None:
+        self._is_evaluated = True
+        self.on_save_start(run)
+
+    @hookimpl(tryfirst=True)
+    def on_save_start(self, run: Run) -> None:
         self._uses += 1
         if self._uses == 1:
             self._is_swapped = self._swap_in(run)
@@ -121,17 +130,13 @@ class EMA:
             _write(self._trained or {}, _weights(run.model))
             self._note_trained_weights()
 
-    @hookimpl(tryfirst=True)
-    def on_save_start(self, run: Run) -> None:
-        self.on_eval_start(run)
-
     @hookimpl(trylast=True)
     def on_save_end(self, run: Run) -> None:
         self.on_eval_end(run)
 
     @hookimpl(tryfirst=True)
     def on_run_end(self, run: Run) -> None:
-        if self._fit:
+        if self._fit and not self._scores_trained_weights(run):
             self._swap_in(run)
         self._fit = None
         self._writes = []
@@ -154,6 +159,16 @@ class EMA:
         self._trained = state["trained"]
         self._updates = state["updates"]
         self._step_to_average = None
+
+    def _scores_trained_weights(self, run: Run) -> bool:
+        """A plain loop may validate without saying when. It must not ship weights that it never scored."""
+        is_unannounced = run.framework == "loop" and run.has_scores and not self._is_evaluated
+        if is_unannounced:
+            self._warn_once(
+                "ema's average is not scored, so the model keeps its trained weights. "
+                'To score and ship the average, validate inside `with loop.evaluation("val"):`'
+            )
+        return is_unannounced
 
     def _swap_in(self, run: Run) -> bool:
         """Put the average in the place of the trained weights. Any other weights are left alone."""

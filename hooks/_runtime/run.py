@@ -41,6 +41,7 @@ class Run(LogsArtifacts):
     epoch: int = _shown("epoch", "The epoch in progress, or else the last one entered; 0 before the first.")
     stop_reason: str | None = _shown("stop_reason", "Why a plugin stopped the run, if one did.")
     requeue: bool = _shown("requeue", "Whether the stop leaves work to do, so that the job should run again.")
+    has_scores: bool = _shown("has_scores", "Whether the loop has logged metrics of a validation or a test.")
     optimizers: tuple[Any, ...] = _shown("optimizers", "The torch optimizers; empty if unknown.")
     reading: Reading = _shown("reading", "How the framework reads its training data.")
     checkpoint_iteration: int = _shown(

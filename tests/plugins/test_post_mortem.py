@@ -53,7 +53,8 @@ def test_a_spike_saves_all_of_its_steps_batches(bad, loss, norm, log_every, capl
     assert (file["step"], file["batches"], file["losses"]) == (21, [bad, {}], [loss, 1])
     assert file["gradient_norms"] == {"weight": norm}
     (folder,) = Path("post-mortem").absolute().iterdir()
-    assert caplog.messages == [f"post-mortem of a spike step=21 worst_rank=0 folder={folder}"]
+    (message,) = caplog.messages
+    assert message.startswith(f"post-mortem of a spike step=21 worst_rank=0 folder={folder} loss=")
 
 
 @pytest.mark.parametrize("level", [1, -1])
