@@ -35,14 +35,14 @@ def source(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def bare_python(source, tmp_path_factory):
-    """An environment with the wheel, the example plugin, pluggy and structlog, and nothing else."""
+    """An environment with the wheel, the example plugin, the core's dependencies, and nothing else."""
     folder = tmp_path_factory.mktemp("bare")
     plugin = shutil.copytree(ROOT / "examples/trainhooks-stop-at", folder / "plugin", ignore=WITHOUT_CACHES)
     run_python("-m", "build", "--no-isolation", "--outdir", folder / "dist", source)  # by way of the sdist
     run_python("-m", "build", "--no-isolation", "--outdir", folder / "dist", "--wheel", plugin)
     venv.create(folder / "env")
     (site,) = folder.glob("env/lib/*/site-packages")
-    for name in ("pluggy", "structlog"):
+    for name in ("filelock", "pluggy", "structlog"):
         for file in importlib.metadata.files(name):
             if file.suffix != ".pyc":
                 (site / file).parent.mkdir(parents=True, exist_ok=True)
