@@ -24,13 +24,12 @@ class LightningAdapter(Adapter):
     takes = ("lightning.Trainer", "pytorch_lightning.Trainer")
     private_parts = PRIVATE_PARTS
 
-    def attach(
+    def attach(  # type: ignore[override]
         self,
         trainer: Any,
         *,
         save_at_stop: str | os.PathLike[str] | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
-        **settings: Any,
     ) -> None:
         """Report every later `fit`, `validate` and `test`.
 
@@ -39,9 +38,8 @@ class LightningAdapter(Adapter):
             save_at_stop: Where to save a checkpoint whenever a plugin stops training.
             checkpoint: Where to save when a plugin requests it. By default `last-requested.ckpt`, beside the
                 other checkpoints.
-            settings: For `HooksLogger`.
         """
-        super().attach(trainer, save_at_stop=save_at_stop, checkpoint=checkpoint, **settings)
+        super().attach(trainer, save_at_stop=save_at_stop, checkpoint=checkpoint)
         if listener_of(trainer) is None:
             callback = importlib.import_module(PACKAGES[self.check(trainer)]).Callback
             trainer.callbacks.insert(0, subclass(Listening, callback)(self.hooks))

@@ -12,6 +12,7 @@ from typing import Any
 
 from trainhooks import ConfigError, Hooks, require_extra
 
+from .._adapter import Adapter
 from . import _internals as internals
 from ._adapter import PACKAGES, LightningAdapter, Listening, listener_of
 from ._run import Mailbox, run_of
@@ -39,7 +40,9 @@ class _Attachment:
         link = LightningAdapter.link_of(trainer)
         if link and self.settings["recipe"] and link.settings.get("recipe") == self.settings["recipe"]:
             self.hooks = link.hooks
-        LightningAdapter(self.hooks).attach(trainer, **self.settings)
+        adapter = LightningAdapter(self.hooks)
+        adapter.attach(trainer)
+        Adapter.attach(adapter, trainer, **self.settings)  # some are not for users to give
 
 
 class HooksCallback(Listening, *(package.Callback for package in _INSTALLED)):  # type: ignore[misc]

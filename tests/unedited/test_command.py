@@ -144,7 +144,7 @@ def test_one_line_says_that_nothing_was_attached_and_the_rest_is_the_commands(ru
     done = run("-p journal", PYTHON, "-c", script, "-p", "--help", status=3, input="typed")
     assert done.stdout == "typed ['-p', '--help']\n"
     (line,) = done.stderr.splitlines()
-    assert line.endswith("no trainer of ignite, lightning, toy, transformers")
+    assert "no trainer of ignite, lightning, toy, transformers." in line
 
 
 def test_a_version_that_cannot_be_served_is_an_error(run, monkeypatch):

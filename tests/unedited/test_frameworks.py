@@ -35,7 +35,7 @@ def assert_same_weights(name, other="weights", folds=1):
 def events(folder):
     """Each run's events, less the params, and the values that tell the time."""
     runs = [recorded(path).trace() for path in sorted(Path(folder).glob("*.jsonl"))]
-    timeless = re.compile(r" \w*(runtime|second|time)\w*=\S+|(?<= params).*")
+    timeless = re.compile(r" \w*(runtime|second|time)\w*=\S+|(?<= params).*|version_\d+")
     return [[timeless.sub("", line) for line in run] for run in runs]
 
 
