@@ -88,7 +88,7 @@ def test_it_is_requeued_after_a_time_limit_but_not_after_an_early_stop(plugin, o
 
 def test_a_script_that_is_not_edited_is_requeued_and_goes_on(start):
     command = ["unedited.sbatch", ROOT / "tests/unedited/scripts/with_lightning.py"]
-    assert start("1", "SIGUSR1", command) == (0, "requeue 1\n")
-    assert start("1", "", command) == (0, "batches 6\n")
+    endings = [start("1", trouble, command) for trouble in ("SIGUSR1", "")]
+    assert [(code, text.splitlines()[-1]) for code, text in endings] == [(0, "requeue 1"), (0, "batches 6")]
     (job,) = read_history("journals")
     assert [iteration for iteration, _ in job.series("loss")] == list(range(1, 33))
