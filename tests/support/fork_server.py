@@ -115,6 +115,7 @@ if __name__ == "__main__":
     for name in PRELOADED:
         with contextlib.suppress(ModuleNotFoundError):  # the newer Pythons are tested without torch
             importlib.import_module(name)
+    sys.stdout.flush()  # or each forked process would print what the imports left in the buffer
     gc.freeze()
     gc.enable()
     request = serve(socket.socket(fileno=int(sys.argv[1])))
