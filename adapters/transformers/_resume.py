@@ -24,6 +24,16 @@ def load_state(checkpoint: Any) -> Any:
     return torch.load(path, weights_only=True) if checkpoint and os.path.isfile(path) else None
 
 
+class _Unskipped:
+    resumes_itself = True
+
+    def __init__(self, data: Any) -> None:
+        self._data = data
+
+    def __iter__(self) -> Any:
+        return iter(self._data)
+
+
 class Resumption:
     def __init__(self, training: Any, checkpoint: Any) -> None:
         self._training = training
@@ -68,8 +78,8 @@ class Resumption:
         point, self._point = self._point, None
         self.reentered_at = point.iteration if point and not point.epoch_finished else None
         if self._arguments.ignore_data_skip and not is_stream(data):
-            # An iterator is left alone, but a stream inside it can still have batches dropped.
-            arguments["train_dataloader"] = StandIn(data, lambda: training.loop.open(iter(data)))
+            # A stream inside it can still have batches dropped.
+            arguments["train_dataloader"] = StandIn(data, lambda: training.loop.open(_Unskipped(data)))
             return
         arguments["train_dataloader"] = training.data(data)
         opened = None

@@ -1,6 +1,7 @@
 """Each kind of data gets to its place in a plain loop, or the resume says that it cannot."""
 
 import gc
+import itertools
 import json
 import multiprocessing
 import pickle
@@ -71,6 +72,34 @@ class DrawsWhenOpened(CountsItsEpochs):
         return iter(torch.randperm(20).tolist())
 
 
+class ShufflesInPlace(CountsItsEpochs):
+    def __init__(self, indices):
+        self.indices = indices
+
+    def __iter__(self):
+        self.indices[:] = self.indices[np.random.permutation(20)]
+        return iter(self.indices.tolist())
+
+
+class Buckets(data.Sampler):
+    """It shuffles each bucket only when that one's turn has come."""
+
+    def __init__(self, buckets):
+        self.buckets = buckets
+
+    def __len__(self):
+        return 5
+
+    def __iter__(self):
+        for bucket in self.buckets.values() if isinstance(self.buckets, dict) else self.buckets:
+            random.Random(0).shuffle(bucket)
+            yield from (bucket[at : at + 4] for at in range(0, len(bucket), 4))
+
+
+def in_buckets(kind):
+    return data.DataLoader(Noisy(), batch_sampler=Buckets(kind(list(range(12)), list(range(12, 20)))))
+
+
 class ShuffledByEpoch(data.IterableDataset):
     def set_epoch(self, epoch):
         self.epoch = epoch
@@ -113,6 +142,12 @@ EXACT = {
     "a sampler that counts": lambda: data.DataLoader(Noisy(), 4, sampler=CountsItsEpochs()),
     "a sampler that draws when opened": lambda: data.DataLoader(Noisy(), 4, sampler=DrawsWhenOpened()),
     "own generators": lambda: shuffled(WithOwnGenerators()),
+    "an array shuffled in place": lambda: data.DataLoader(Noisy(), 4, sampler=ShufflesInPlace(np.arange(20))),
+    "a tensor shuffled in place": lambda: data.DataLoader(
+        Noisy(), 4, sampler=ShufflesInPlace(torch.arange(20))
+    ),
+    "a list of buckets": lambda: in_buckets(lambda *buckets: list(buckets)),
+    "a dict of buckets": lambda: in_buckets(lambda short, long: {"short": short, "long": long}),
     "own generators in workers": lambda: shuffled(
         WithOwnGenerators(), num_workers=2, persistent_workers=True
     ),
@@ -160,7 +195,7 @@ def rows_in(seen):
 
 
 @pytest.mark.parametrize(
-    "kind", [pytest.param(kind, marks=[pytest.mark.slow] * (kind not in list(EXACT)[:6])) for kind in EXACT]
+    "kind", [pytest.param(kind, marks=[pytest.mark.slow] * (kind not in list(EXACT)[:10])) for kind in EXACT]
 )
 def test_it_resumes_to_the_same_batches_and_draws(kind, caplog):
     whole, states = train(EXACT[kind])
@@ -175,6 +210,64 @@ def test_batches_that_are_drawn_at_each_epochs_start_are_drawn_alike():
     options = {"each_epoch": lambda batches, loop: torch.randperm(20).split(4)}
     whole, states = train(list, **options)
     assert train(list, states[7], **options)[0] == whole[7:]
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        iter,
+        lambda loader: itertools.islice(loader, 5),
+        lambda loader: (batch for batch in loader),
+        lambda loader: map(torch.cat, zip(loader, loader, strict=True)),
+    ],
+)
+def test_an_iterator_that_starts_again_gets_to_its_place(wrap, caplog):
+    options = {"each_epoch": lambda loader, loop: wrap(loader)}
+    whole, states = train(shuffled, **options)
+    for moment, done in ((2, 2), (5, 5), ("epoch 1", 5), (8, 8)):
+        rest, later = train(shuffled, states[moment], **options)
+        assert rest == whole[done:], moment
+    assert train(shuffled, later[9], **options)[0] == whole[9:]
+    assert "not exact" not in caplog.text
+    # After one batch, the second is spent on telling whether the iterator starts again.
+    assert rows_in(train(shuffled, states[6], epochs=2, **options)[0]) == rows_in(whole[6:10])
+    assert caplog.text.count("draws other random numbers") == 1
+
+
+@pytest.mark.parametrize("make", [torch.ones, torch.rand])
+@pytest.mark.parametrize("done", [1, 2, 4])
+def test_an_iterator_whose_batches_tell_no_place_is_left_alone(make, done):
+    def the_rest(_, loop):
+        return (make(1, 1) for _ in range(loop.run.iteration, 6))
+
+    _, states = train(list, each_epoch=the_rest, epochs=1)
+    assert len(train(list, states[done], each_epoch=the_rest, epochs=1)[0]) == 6 - done
+
+
+def test_an_order_that_the_steps_draws_have_a_part_in_is_refused():
+    class Buffered:
+        def __iter__(self):
+            rows = list(range(40))
+            while rows:
+                yield torch.tensor([[rows.pop(torch.randint(len(rows), ()))]])
+
+    whole, states = train(Buffered, epochs=1)
+    assert train(Buffered, states[3], epochs=1)[0] == whole[3:]
+    with pytest.raises(StateError, match="a generator that the step does not use"):
+        train(Buffered, states[20])
+
+
+def test_a_samplers_list_that_is_made_for_each_epoch_stands():
+    def with_new_buckets(loader, loop):
+        loader.batch_sampler.buckets = [random.Random(loop.run.epoch).sample(range(20), 20)]
+        return loader
+
+    def make():
+        return in_buckets(lambda *buckets: list(buckets))
+
+    whole, states = train(make, each_epoch=with_new_buckets)
+    for moment, done in (("epoch 1", 5), (7, 7), ("epoch 2", 10)):
+        assert train(make, states[moment], each_epoch=with_new_buckets)[0] == whole[done:]
 
 
 def test_no_finished_row_is_loaded_again():
@@ -277,13 +370,11 @@ def test_another_batch_size_gets_the_rows_that_are_left(caplog):
     [
         pytest.param(lambda: shuffled(num_workers=1), "another number of workers", 3, marks=pytest.mark.slow),
         (lambda: shuffled(Noisy(40)), "another length", 8),
-        (lambda: iter(shuffled()), "pass the loader itself", 3),
     ],
 )
 def test_what_is_not_exact_is_said(other, said, batches, caplog):
-    first = (lambda: iter(shuffled())) if "itself" in said else shuffled
     options = {"epochs": 1, "each_epoch": lambda make, loop: make()}
-    _, states = train(lambda: first, **options)
+    _, states = train(lambda: shuffled, **options)
     assert (len(train(lambda: other, states[2], **options)[0]), caplog.text.count(said)) == (batches, 1)
 
 

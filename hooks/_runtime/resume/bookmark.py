@@ -39,6 +39,7 @@ class Bookmark:
         self.state = state
         self.is_exact = is_exact
         self.is_own_place = True  # false where another rank's has to serve, for the rows alone
+        self.has_every_rank = True
         self.restores_generators = False
         self.claimed: int | None = None  # where a stream has said that it stands
         self.batches_to_drop = 0  # from there
@@ -87,6 +88,7 @@ class Bookmark:
                 self.say_inexact("the checkpoint holds no generators, and no place in the data")
             return
         self.is_own_place = state.rank in parts
+        self.has_every_rank = len(parts) >= state.world_size
         is_same_job = resumed_from.job is None or resumed_from.job.job_id == state.job_id
         self.restores_generators = is_same_job and state.rank in parts
         state.expects_updates = place["sees_updates"]
@@ -95,7 +97,7 @@ class Bookmark:
             self._saved = dict(place)
         if place["ranks"] != state.world_size:
             self.say_inexact(f"it was saved on {place['ranks']} ranks, and goes on with {state.world_size}")
-        elif len(parts) < state.world_size:
+        elif not self.has_every_rank:
             self.say_inexact(
                 "rank 0 saved alone; call loop.should_stop(sync=True) on all ranks before a save"
             )

@@ -1,29 +1,22 @@
-"""How each kind of training data gets to its place. A DataLoader over indices has a file of its own."""
+"""Tells the kinds of training data apart, and holds the two that know their own place."""
 
 from __future__ import annotations
 
-import collections
-import contextlib
 import copy
 import operator
 import sys
-import time
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from ..._values.logging import get_logger
 from .encoding import decode_foreign, digest, encode_foreign
-from .generators import Snapshot, capture, find_generators, restore
-from .loader import LoaderPass, layers_of, pass_counters_of, raise_counters
-from .passes import KEPT_BATCHES, Pass, Saved
+from .generators import capture
+from .loader import LoaderPass, layers_of
+from .passes import Pass, Saved
+from .read_again import IteratorPass, ReadAgainPass
 
 T = TypeVar("T")
 
 _SEQUENCE_ITERATORS = {kind.__iter__ for kind in (list, tuple, range, str)}
-_PROBED_BATCHES = 4  # data that draws no random number for these is taken to draw none
-_PROGRESS_SECONDS = 10
-
-log = get_logger("trainhooks")
 
 
 def pass_over(data: Any, bookmark: Any, spans_epochs: bool) -> Pass[Any]:
@@ -33,8 +26,10 @@ def pass_over(data: Any, bookmark: Any, spans_epochs: bool) -> Pass[Any]:
     kind: type[Pass[Any]]
     if getattr(type(data), "__iter__", None) in _SEQUENCE_ITERATORS:
         kind = SequencePass
-    elif finds_its_place or hasattr(inner, "__next__") or not bookmark.is_exact:
+    elif finds_its_place or not bookmark.is_exact:
         kind = Pass
+    elif hasattr(inner, "__next__"):
+        kind = IteratorPass
     # The state of a `datasets` iterable leaves out its shuffle buffer.
     elif hasattr(holder, "load_state_dict") and not type(inner).__module__.startswith("datasets."):
         kind = StatefulPass
@@ -143,104 +138,3 @@ class StatefulPass(Pass[T]):
         if getattr(self._loader, "num_workers", 0):
             doubts.append("a loader with a state of its own does not save its workers' generators")
         return {"state": state and encode_foreign(state), "has_ended": has_ended}
-
-
-class ReadAgainPass(Pass[T]):
-    """Any other iterable that can start again. A resume reads up to its place, if it starts as it did."""
-
-    kind = "iterable"
-
-    def __init__(self, data: Any, bookmark: Any, spans_epochs: bool) -> None:
-        super().__init__(data, bookmark, spans_epochs)
-        self._own = find_generators(data=data)
-        self._opening: Snapshot | None = None
-        # Before the first batch and the latest ones, which may have been read ahead of a checkpoint.
-        self._before: dict[int, Snapshot] = {}
-        self._draws = False
-        self._read_ahead: collections.deque[T] = collections.deque()  # by a resume
-        self._has_persistent_workers = getattr(data, "persistent_workers", False)
-        self._counters = pass_counters_of(data)
-        self._passes_before: list[int] = []
-
-    def _open(self, earlier: Saved | None) -> None:
-        restore(earlier and earlier["own"], self._own)
-        raise_counters(self._counters, [count + 1 for count in earlier["passes_before"]] if earlier else [])
-        self._passes_before = [getattr(*counter) for counter in self._counters]
-        self._opening = capture(self._own)
-        self._batches = iter(self._data)
-
-    def _fetch(self) -> T:
-        if self._read_ahead:
-            return self._read_ahead.popleft()
-        if self.is_left_alone:
-            return super()._fetch()
-        number = self._handed + 1
-        is_probe = number <= _PROBED_BATCHES
-        if is_probe or self._draws:
-            self._before[number] = capture(self._own)
-            if number > KEPT_BATCHES + 1:
-                self._before.pop(number - KEPT_BATCHES, None)
-        batch = next(self._batches)
-        if number == 1:
-            batch = self._drop_claimed(batch)
-            self._first = digest(batch)
-        if is_probe and not self._draws:
-            self._draws = repr(self._before[number]) != repr(capture(self._own))
-        return batch
-
-    def _go_on(self, saved: Saved) -> None:
-        if not self._is_the_same(saved):
-            return
-        bookmark = self._bookmark
-        self._opening = saved["opening"]
-        self._before = {int(number): snapshot for number, snapshot in saved["before"].items()}
-        self._draws = saved["draws"]
-        self._is_unread = False
-        self._passes_before = saved["passes_before"]
-        raise_counters(self._counters, [count + saved["is_read"] for count in self._passes_before])
-        self._borrow_generators(self._opening)
-        try:
-            if not saved["is_read"]:
-                self._batches = iter(self._data)
-                with contextlib.suppress(StopIteration):
-                    self._read_again(saved)
-        finally:
-            self.give_back_generators()
-        bookmark.put_generators_back()
-        if bookmark.restores_generators:
-            restore(saved["own"], self._own)
-
-    def _read_again(self, saved: Saved) -> None:
-        bookmark = self._bookmark
-        reported = time.monotonic()
-        for number in range(1, saved["handed"] + 1):
-            restore(self._before.get(number), self._own)
-            batch = next(self._batches)
-            is_claimed = bookmark.claimed is not None
-            if number == 1 and (is_claimed or (bookmark.is_own_place and digest(batch) != self._first)):
-                if not is_claimed:
-                    bookmark.say_inexact(
-                        "the training data starts with another batch now, so it is left alone"
-                    )
-                self.is_left_alone = True
-                self._read_ahead.append(self._drop_claimed(batch))
-                return
-            if number > saved["done"]:
-                self._read_ahead.append(batch)
-            if time.monotonic() > reported + _PROGRESS_SECONDS:
-                reported = time.monotonic()
-                log.warning("reading the data again up to the checkpoint", batch=number, of=saved["done"])
-
-    def _details(self, done: int, is_read: bool, doubts: list[str]) -> Saved:
-        if self._has_persistent_workers:
-            doubts.append("the persistent workers of an iterable dataset start with new generators")
-        wanted = [] if is_read else [1, *range(done, self._handed + 1)]
-        now = capture(self._own)
-        return {
-            "handed": self._handed,
-            "opening": None if is_read else self._opening,
-            "before": {number: self._before[number] for number in wanted if number in self._before},
-            "draws": self._draws,
-            "passes_before": self._passes_before,
-            "own": {name: now[name] for name in self._own},
-        }

@@ -93,6 +93,11 @@ class LoaderPass(Pass[T]):
 
     # An ordinary pass
 
+    def _follow(self, previous: Pass[T]) -> None:
+        super()._follow(previous)
+        if isinstance(previous, LoaderPass):
+            self._order.lists.originals = previous._order.lists.originals
+
     def _open(self, earlier: Saved | None) -> None:
         if earlier:
             self._carry_over(earlier)
@@ -188,6 +193,7 @@ class LoaderPass(Pass[T]):
         now = capture(self._own)
         return {
             "order": None if self.is_over else self._order.describe(done),
+            "lists": self._order.lists.describe(at_opening=False) if self.is_over else {},
             "rows": length_of(loader.dataset),
             "loaded_with": {number: one for number, one in self._loaded_with.items() if number > done},
             "num_workers": loader.num_workers,
@@ -209,6 +215,8 @@ class LoaderPass(Pass[T]):
         raise_counters([*self._pass_counters, *self._order.counters], earlier["counters"])
         self._passes_before = [getattr(*counter) for counter in self._pass_counters]
         self._restore_own(earlier)
+        if self._bookmark.is_own_place:
+            self._order.lists.put_back(earlier["lists"], is_new_epoch=True)
         if self._loader.persistent_workers:
             self._take_workers(earlier)
 

@@ -7,7 +7,6 @@ from typing import Any, Generic, TypeVar
 
 from ..._values.errors import StateError, describe
 from ..._values.secrets import redact
-from .encoding import digest
 from .generators import Snapshot, capture, restore
 
 T = TypeVar("T")
@@ -15,6 +14,7 @@ Saved = dict[str, Any]
 
 # A checkpoint may stand this many batches back, at the last update.
 KEPT_BATCHES = 256
+ACCEPT = "resume from an epoch's end, or accept that with Hooks(exact_resume=False)"
 
 
 def length_of(data: Any) -> int | None:
@@ -147,12 +147,6 @@ class Pass(Generic[T]):
                 bookmark.say_inexact("the training data is left alone, and draws other random numbers")
         finally:
             self.give_back_generators()
-        if not self._handed:
-            self._first = digest(batch) if bookmark.is_exact else None
-        elif bookmark.claimed is None and digest(batch) == self._first:
-            bookmark.say_inexact(
-                "an iterator starts at the epoch's first batch again; pass the loader itself"
-            )
         return batch
 
     # What they share

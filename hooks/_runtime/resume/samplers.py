@@ -12,17 +12,17 @@ from ..._values.logging import get_logger
 from . import dealing
 from .encoding import digest
 from .generators import capture, restore
-from .passes import KEPT_BATCHES, Saved
+from .index_lists import IndexLists
+from .passes import ACCEPT, KEPT_BATCHES, Saved
 
 _HEAD = 8  # the indices of a batch that are compared
-_ACCEPT = "resume from an epoch's end, or accept that with Hooks(exact_resume=False)"
 _OTHER_ORDER = (
     "the sampler gives another order than at the checkpoint, so rows would be lost or repeated. "
-    f"Make its order follow from a seed and the epoch, {_ACCEPT}"
+    f"Make its order follow from a seed and the epoch, {ACCEPT}"
 )
 _UNKNOWN_ORDER = (
     "this rank shuffles on its own, and rank 0 saved without its generators, so rows would be lost or "
-    f"repeated. Call loop.should_stop(sync=True) on all ranks before a save, {_ACCEPT}"
+    f"repeated. Call loop.should_stop(sync=True) on all ranks before a save, {ACCEPT}"
 )
 
 log = get_logger("trainhooks")
@@ -51,6 +51,7 @@ class Order:
         self.counters = [(one, "epoch") for one in self.chain if type(_fields(one).get("epoch")) is int]
         seeded = [one for one in self.chain if "initial_seed" in _fields(one)]
         self.seeds = {"initial_seed": _Seed(seeded[-1])} if seeded else {}
+        self.lists = IndexLists(self.chain)
         self.drawn = 0
         self._is_drawn_out = False
         self._origin: Saved = {}  # all that settles it, and a digest of its first batch
@@ -64,6 +65,7 @@ class Order:
             "epochs": [getattr(*counter) for counter in self.counters],
             "deal": dealing.deal_of(self.sampler),
         }
+        self.lists.note_opening()
         draws: Iterator[Any] = iter(self.sampler)
         return draws
 
@@ -81,7 +83,7 @@ class Order:
 
     def describe(self, done: int) -> Saved:
         return {
-            "origin": dict(self._origin),
+            "origin": {**self._origin, "lists": self.lists.describe(at_opening=True)},
             "last": digest(self._heads[done]) if done in self._heads else None,
             "drawn": self.drawn,
             "is_drawn_out": self._is_drawn_out,
@@ -156,6 +158,8 @@ class Order:
         """A batch sampler opens its rows only at its first batch. So does a `chain` in its place."""
         for (sampler, name), epoch in zip(self.counters, self._origin.get("epochs", ()), strict=False):
             setattr(sampler, name, epoch)
+        self.lists.put_back(self._origin["lists"], is_new_epoch=False)
+        self.lists.note_opening()
         restore(self._origin.get("opening"), own)
         draws = iter(indices)
         restore(self._origin.get("drawing"), own)
