@@ -7,7 +7,7 @@ import torch
 from benchmarks.harness import interleave, table, target
 from trainhooks import Hooks
 
-ITERATIONS = 300
+ITERATIONS = 100
 STEP_MICROSECONDS = 10_000
 
 
@@ -30,7 +30,7 @@ def microseconds(plugins):
 def main():
     torch.set_num_threads(1)
     sets = {"none": [], "monitor": ["monitor"], "both": ["monitor", "post-mortem"]}
-    found = interleave({name: lambda one=one: microseconds(one) for name, one in sets.items()}, 15)
+    found = interleave({name: lambda one=one: microseconds(one) for name, one in sets.items()}, 101)
     table("One iteration, in µs of CPU", list(found), [list(found.values())])
     share = (found["both"] - found["none"]) / STEP_MICROSECONDS
     target("monitor and post-mortem, in percent of a step of 10 ms", 100 * share, at_most=2)

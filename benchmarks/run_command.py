@@ -11,13 +11,16 @@ from benchmarks.harness import interleave, table, target
 COMMAND = [sys.executable, "-m", "trainhooks.cli", "run", "-p", "journal"]
 ITERATIONS = 1500
 # Importing Lightning takes seconds, and drifts by more than the target, so that time is left out.
-# The command would import trainhooks in the middle of it, so the script does that before.
+# The command imports trainhooks in the middle of it, after torch. The script does that, so that it counts.
 SCRIPT = f"""
 import json, statistics, sys, time
+left_out = -time.time()
+import torch
+left_out += time.time()
 if sys.argv[1:] == ["command"]:
     import trainhooks.adapters._unedited.lightning
-left_out = -time.time()
-import lightning.pytorch as pl, torch
+left_out -= time.time()
+import lightning.pytorch as pl
 left_out += time.time()
 times = []
 
@@ -55,7 +58,7 @@ def measure(command, iterations):
     return first_step - began
 
 
-def main(rounds=5):
+def main(rounds=9):
     iterations = {name: [] for name in CONTENDERS}
     starts = interleave(
         {name: lambda name=name: measure(CONTENDERS[name], iterations[name]) for name in CONTENDERS}, rounds

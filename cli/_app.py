@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import pkgutil
 import sys
 from typing import Any
 
@@ -10,16 +11,22 @@ import click
 
 from trainhooks import ConfigError, JournalError, redact
 
-from ._compare import compare
-from ._plot import plot
-from ._plugins import plugins
-from ._replay import replay
-from ._run import run
-from ._show import show
 from ._terminal import printable
+
+_COMMANDS = ["compare", "plot", "plugins", "replay", "run", "show"]
 
 
 class _App(click.Group):
+    """Imports only the command that is asked for, since a script waits for `run` to start."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return _COMMANDS
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        for name in [cmd_name] if cmd_name in _COMMANDS else _COMMANDS:  # click suggests among those it has
+            self.add_command(pkgutil.resolve_name(f"{__package__}._{name}:{name}"))
+        return super().get_command(ctx, cmd_name)
+
     def invoke(self, ctx: click.Context) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
@@ -33,7 +40,6 @@ class _App(click.Group):
 
 @click.group(
     cls=_App,
-    commands=[run, plugins, show, compare, plot, replay],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="trainhooks", message="%(prog)s %(version)s")

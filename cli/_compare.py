@@ -17,18 +17,9 @@ from trainhooks._journal.history import JobScan
 from trainhooks._journal.lineage import Job
 from trainhooks.support import direction_of, suggest
 
+from ._journals import check_patterns, differing_params, is_chosen, jobs_in, journals_argument, metric_option
 from ._summary import labels_for, summarize
-from ._terminal import (
-    check_patterns,
-    differing_params,
-    echo_table,
-    is_chosen,
-    jobs_in,
-    journals_argument,
-    metric_option,
-    printable,
-    when,
-)
+from ._terminal import echo_table, printable, when
 
 
 @click.command()

@@ -19,18 +19,9 @@ from trainhooks._journal.history import JobScan
 from trainhooks._journal.lineage import Job
 
 from ._curves import Curve, along, is_sparse, make_curve
+from ._journals import check_patterns, differing_params, is_chosen, jobs_in, journals_argument, metric_option
 from ._summary import Point, labels_for
-from ._terminal import (
-    check_patterns,
-    differing_params,
-    is_chosen,
-    jobs_in,
-    journals_argument,
-    metric_option,
-    printable,
-    warn,
-    when,
-)
+from ._terminal import printable, warn, when
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

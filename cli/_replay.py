@@ -23,7 +23,8 @@ from trainhooks._loading.references import find_factory
 from trainhooks._values.errors import describe
 from trainhooks._values.options import check_options, option_from_text
 
-from ._terminal import journals_argument, options_by_plugin, printable, warn
+from ._journals import journals_argument
+from ._terminal import options_by_plugin, printable, warn
 
 # How to open a journal, and the fields of its first line to replace.
 _Part = tuple[Callable[[], JournalReader], dict[str, Any]]

@@ -17,8 +17,9 @@ from trainhooks._journal.scan import Scan
 from trainhooks.support import direction_of, duration
 
 from . import _audit
+from ._journals import journals_argument
 from ._summary import Point, Series, labels_for, summarize
-from ._terminal import echo_table, journals_argument, printable, when
+from ._terminal import echo_table, printable, when
 
 
 @click.command()

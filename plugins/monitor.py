@@ -81,7 +81,8 @@ class Monitor:
 
     @hookimpl(specname="on_data_wait")
     def _waited(self, seconds: float) -> None:
-        self._work = self._work._replace(waiting=self._work.waiting + seconds)
+        samples, tokens, waiting, working = self._work
+        self._work = _Work(samples, tokens, waiting + seconds, working)
 
     @hookimpl(specname="on_batch")
     def _count(self, batch: Any) -> None:
@@ -253,7 +254,8 @@ def _tokens_in(batch: Any) -> Any:
     mask = batch.get("attention_mask")
     if getattr(mask, "shape", None) != shape:
         return math.prod(shape)
-    return mask.count_nonzero() if hasattr(mask, "count_nonzero") else (mask != 0).sum()
+    count = mask.count_nonzero() if hasattr(mask, "count_nonzero") else (mask != 0).sum()
+    return int(count) if getattr(count, "is_cpu", True) else count
 
 
 def _samples_in(batch: Any, depth: int = 3) -> int:

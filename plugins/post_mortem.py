@@ -123,7 +123,7 @@ class PostMortem:
 
     def _find_trouble(self, run: Run, step: _Step) -> str | None:
         losses = step.losses()
-        norm = math.hypot(*(norm for _, norm in step.norms))
+        norm = math.hypot(*[norm for _, norm in step.norms])
         is_overflow = run.scaler is not None and not math.isfinite(norm)
         if not all(map(math.isfinite, losses)) or not (math.isfinite(norm) or is_overflow):
             return _NOT_FINITE
@@ -170,6 +170,8 @@ class PostMortem:
 
     def _compare_notes(self, run: Run, step: _Step, *, is_last_chance: bool = False) -> None:
         """Add this rank's file to the cases of the others, and log each case once all ranks have."""
+        if run.world_size == 1 and not self._cases:
+            return
         cases = {**run.share("post-mortem"), run.rank: self._cases}
         unlogged = {number for own in cases.values() for number in own if number > self._logged_until}
         for number in sorted(unlogged):

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from threading import get_ident
-from typing import Any, Protocol, Self, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar, get_args
 
 from .._values.errors import suggest
 from .._values.logging import get_logger
@@ -24,10 +24,12 @@ from .parts import name_parts
 from .plain import PlainLoop
 from .queue import EventQueue, Gate, check_stage
 from .resume.bookmark import Bookmark
-from .resume.passes import Pass
 from .run import Run
 from .saved import Standing
 from .state import IN_BATCH, IN_EPOCH, OUTSIDE, READ, VALIDATED, RunState
+
+if TYPE_CHECKING:
+    from .resume.passes import Pass
 from .updates import Updates
 
 T = TypeVar("T")

@@ -32,13 +32,17 @@ def gradient_norms(optimizer: Any) -> list[tuple[Any, float]]:
                 spread = None if type(gradient) is torch.Tensor else _spread(gradient)
                 alike[gradient.device, gradient.dtype, spread].append((parameter, gradient))
     found: list[tuple[Any, float]] = []
-    with torch.no_grad():
-        for (_, dtype, spread), pairs in alike.items():
-            parameters, gradients = zip(*pairs, strict=True)
-            # In half precision the sum would overflow, or lose its digits.
-            wide = torch.float32 if dtype in (torch.float16, torch.bfloat16) else None
-            norms = torch.stack(torch._foreach_norm(gradients, 2, dtype=wide))
-            found += zip(parameters, (norms.full_tensor() if spread else norms).tolist(), strict=True)
+    for (device, dtype, spread), pairs in alike.items():
+        parameters, gradients = zip(*pairs, strict=True)
+        # In half precision the sum would overflow, or lose its digits.
+        wide = torch.float32 if dtype in (torch.float16, torch.bfloat16) else None
+        norms = torch._foreach_norm(gradients, 2, dtype=wide)
+        if spread or device.type != "cpu":
+            together = torch.stack(norms)
+            numbers = (together.full_tensor() if spread else together).tolist()
+        else:
+            numbers = map(torch.Tensor.item, norms)
+        found += zip(parameters, numbers, strict=True)
     return found
 
 

@@ -111,6 +111,8 @@ def next_fit(command: Command, trainer: Any, write: Callable[[Any, Path], int]) 
     finally:
         del trainer.trainhooks_fit
     if "stop" in notes:
+        if fit._is_first_rank and fit.checkpoint:
+            log.warning("stopped; the same command goes on from here", checkpoint=str(fit.checkpoint))
         # Launchers kill the other ranks as soon as one fails, and the first still has events to deliver.
         sys.exit(os.EX_TEMPFAIL if os.environ.get("LOCAL_RANK", "0") == "0" else 0)
 

@@ -4,14 +4,13 @@ import gc
 import itertools
 import json
 import multiprocessing
-import pickle
 import random
 
 import pytest
 
 from trainhooks import Hooks, StateError
 from trainhooks._runtime.resume.generators import capture
-from trainhooks._runtime.resume.quick_states import pickle_generators
+from trainhooks._runtime.resume.quick_states import pack_generators, unpack_generators
 
 torch = pytest.importorskip("torch")
 np = pytest.importorskip("numpy")
@@ -427,7 +426,7 @@ def test_a_workers_quick_snapshot_equals_the_generators_own_and_changes_nothing(
         random.gauss()
         np.random.standard_normal()
     before = capture({})
-    np.testing.assert_equal(pickle.loads(pickle_generators({})), before)
+    np.testing.assert_equal(unpack_generators(pack_generators({})), before)
     np.testing.assert_equal(capture({}), before)
 
 

@@ -1,42 +1,38 @@
-"""Pickles a worker's generators after each batch, in a quarter of the time that their own methods take.
-
-What comes out unpickles as the snapshot that `capture` would have given.
-"""
+"""Reads a worker's generators after each batch, in a form that is quick to make and to send."""
 
 from __future__ import annotations
 
 import ctypes
-import dataclasses
-import pickle
 import random
 import struct
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from .generators import capture
+from .generators import Snapshot, capture
 
 _TWISTER = struct.Struct("625I")  # a key and a position: Python's state, and NumPy's in memory
 
-
-@dataclasses.dataclass
-class Call:
-    """It unpickles as what the function returns."""
-
-    function: Callable[..., Any]
-    arguments: tuple[Any, ...]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self.function, self.arguments
+# The arguments of `_python_state` and of `_numpy_state`, and all other generators' states.
+Packed = tuple[Any, Any, Snapshot]
 
 
-def pickle_generators(own: Mapping[str, Any]) -> bytes:
+def pack_generators(own: Mapping[str, Any]) -> Packed:
     version, words, normal = random.getstate()
-    quick = {"python": Call(_python_state, (version, _TWISTER.pack(*words), normal))}
     numpy: Any = sys.modules.get("numpy.random")
-    if hasattr(numpy, "get_bit_generator") and type(numpy.get_bit_generator()) is numpy.MT19937:
-        quick["numpy"] = Call(_numpy_state, _read_numpy(numpy))
-    return pickle.dumps({**capture(own, leave_out=quick), **quick})
+    is_twister = hasattr(numpy, "get_bit_generator") and type(numpy.get_bit_generator()) is numpy.MT19937
+    return (
+        (version, _TWISTER.pack(*words), normal),
+        _read_numpy(numpy) if is_twister else None,
+        capture(own, leave_out=("python", "numpy") if is_twister else ("python",)),
+    )
+
+
+def unpack_generators(packed: Packed) -> Snapshot:
+    """What `capture` would have given."""
+    python, numpy, others = packed
+    snapshot = {**others, "python": _python_state(*python)} if python else others
+    return {**snapshot, "numpy": _numpy_state(*numpy)} if numpy else snapshot
 
 
 def _read_numpy(numpy: Any) -> tuple[bytes, float | None]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import pickle
 import sys
 import weakref
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from typing import Any
 
 from .generators import Snapshot, find_generators, restore
 from .passes import KEPT_BATCHES
-from .quick_states import Call, pickle_generators
+from .quick_states import Packed, pack_generators, unpack_generators
 
 _logs: weakref.WeakValueDictionary[bytes, WorkerLog] = weakref.WeakValueDictionary()
 
@@ -24,9 +23,8 @@ class WorkerLog:
         self._key = os.urandom(8)
         self._kept = KEPT_BATCHES // loader.num_workers + loader.prefetch_factor + 2
         self._counts = [0] * loader.num_workers
-        # Pickled, since nearly all are never looked at.
-        self._states: list[dict[int, bytes | None]] = [
-            {0: pickle.dumps(one) if one else None} for one in starting or [{}] * loader.num_workers
+        self._states: list[dict[int, Packed | None]] = [
+            {0: (None, None, one) if one else None} for one in starting or [{}] * loader.num_workers
         ]
         self.agent = _Agent(self._key, loader.collate_fn, loader.worker_init_fn, starting)
         _logs[self._key] = self
@@ -36,7 +34,7 @@ class WorkerLog:
         self._states = [{0: states[count]} for states, count in zip(self._states, self._counts, strict=True)]
         self._counts = [0] * len(self._counts)
 
-    def note(self, worker: int, state: bytes) -> None:
+    def note(self, worker: int, state: Packed) -> None:
         count = self._counts[worker] + 1
         self._states[worker][count] = state
         self._states[worker].pop(count - self._kept, None)
@@ -49,8 +47,8 @@ class WorkerLog:
     def after(self, rounds: int | None) -> list[Snapshot | None]:
         """After so many batches each, or else the latest. `None` for a worker that is as it started."""
         counts = self._counts if rounds is None else [rounds] * len(self._counts)
-        pickled = [states.get(count) for states, count in zip(self._states, counts, strict=True)]
-        return [pickle.loads(state) if state else None for state in pickled]
+        packed = [states.get(count) for states, count in zip(self._states, counts, strict=True)]
+        return [unpack_generators(state) if state else None for state in packed]
 
 
 @dataclasses.dataclass
@@ -72,13 +70,22 @@ class _Agent:
         self.own = find_generators(dataset=dataset, collate_fn=self.collate_fn)
         restore(self.starting[worker] if self.starting else None, self.own)
 
-    def collate(self, rows: Any) -> Call:
-        """It unpickles as the bare batch, so nothing between the worker and the step ever sees it."""
+    def collate(self, rows: Any) -> _Envelope:
         batch = self.collate_fn(rows)
-        return Call(_receive, (self.key, self.worker, pickle_generators(self.own), batch))
+        return _Envelope((self.key, self.worker, pack_generators(self.own), batch))
 
 
-def _receive(key: bytes, worker: int, state: bytes, batch: Any) -> Any:
+@dataclasses.dataclass
+class _Envelope:
+    """It unpickles as the bare batch, so nothing between the worker and the step ever sees it."""
+
+    contents: tuple[bytes, int, Packed, Any]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _receive, self.contents
+
+
+def _receive(key: bytes, worker: int, state: Packed, batch: Any) -> Any:
     if log := _logs.get(key):
         log.note(worker, state)
     return batch
