@@ -12,15 +12,19 @@ from trainhooks import ConfigError
 
 from .._adapter import Adapter, Link
 from ._evaluation import evaluate
-from ._internals import PRIVATE_PARTS
-from ._monai import is_monai
+from ._internals import PRIVATE_PARTS, handlers_of
+from ._monai import find, is_monai
 from ._resume import load_engine
 from ._training import Training
 
 
 def _report(link: Link, engine: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    report = evaluate if "stage" in link.settings else Training.report
-    return report(link, engine, run, *args, **kwargs)
+    if "stage" in link.settings:
+        return evaluate(link, engine, run, *args, **kwargs)
+    for handler in find(handlers_of(engine), "ValidationHandler"):  # MONAI's, which knows its evaluator
+        if isinstance(handler.validator, Engine) and Adapter.link_of(handler.validator) is None:
+            IgniteAdapter(link.hooks).attach(engine, {"val": handler.validator})
+    return Training.report(link, engine, run, *args, **kwargs)
 
 
 class _Stages(weakref.WeakKeyDictionary[Any, str]):

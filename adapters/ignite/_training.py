@@ -91,12 +91,6 @@ class Training(EngineReporter):
                 lambda: loop.report_wait(perf_counter() - self.fetch_began),
                 is_first=True,
             )
-        for handler in monai.find(internals.handlers_of(engine), "ValidationHandler"):
-            if handler.validator is not None and not hasattr(handler.validator, "_trainhooks"):
-                self.warn_once(
-                    "validation is not reported: put the adapter among the evaluator's val_handlers too, "
-                    'or call attach(trainer, evaluators={"val": evaluator})'
-                )
         self.start()
         if loop.run.world_size > 1:
             loop.run.share("ignite checkpoints", sum(map(self.holds_hooks, internals.checkpoints_of(engine))))

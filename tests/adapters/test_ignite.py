@@ -329,14 +329,19 @@ def test_a_checkpoint_ahead_of_the_validation_does_not_end_the_epoch(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_monai_validation_that_is_not_attached_is_warned_of(tmp_path, caplog):
+def test_a_monai_validation_handlers_evaluator_need_not_be_named(tmp_path):
     from monai.handlers import ValidationHandler
 
-    driver = Monai(None, Job(tmp_path, validate=None))
-    ValidationHandler(1, driver.tester).attach(driver.native)
-    IgniteAdapter(Hooks()).attach(driver.native)
-    driver.train()
-    assert caplog.text.count("validation is not reported") == 1
+    def events(is_named):
+        driver = Monai(None, Job(tmp_path, validate=None))
+        ValidationHandler(1, driver.tester).attach(driver.native)
+        recorder = Recorder()
+        IgniteAdapter(Hooks([recorder])).attach(driver.native, {"val": driver.tester} if is_named else None)
+        driver.train()
+        return outline(recorder)
+
+    assert events(False) == events(True)
+    assert "val" in events(False)
 
 
 def test_a_requested_checkpoint_with_nothing_to_save_it_is_warned_of(caplog):

@@ -18,6 +18,7 @@ from tests.support.ordinary import BATCHES, Augmented, Net, Ordinary, after, ass
 from trainhooks import Hooks, hookimpl
 from trainhooks.adapters.ignite import IgniteAdapter
 from trainhooks.adapters.lightning import HooksLogger
+from trainhooks.plugins.huggingface import HuggingFace
 from trainhooks.testing import Recorder
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -177,3 +178,28 @@ def test_the_trainer_resumes_in_a_later_epoch_of_data_that_shuffles_by_epoch(tmp
     job = Streamed(tmp_path, batch_limit=9, accumulate=2, save=6, validate=None)
     checkpoint = train("transformers", job).checkpoints[12]
     assert_same_weights(*resumed_like_unbroken("transformers", job, checkpoint, 12))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("framework", "step", "accumulate"),
+    [("ignite", 3, 1), ("ignite", 8, 1), ("lightning", 3, 1), ("lightning", 3, 3)],
+)
+def test_a_stream_without_a_length_resumes_in_its_first_epoch(framework, step, accumulate, tmp_path):
+    import datasets
+
+    rows = {"x": [[row, 1.0, 2.0] for row in range(32)], "labels": [[1.0]] * 32}
+    dataset = datasets.Dataset.from_dict(rows).to_iterable_dataset().filter(bool)
+
+    def run(folder, resume=None):
+        source = HuggingFace()
+
+        def batches():
+            stream = source.read_dataset(dataset, {"batch_size": 4})
+            return stream.to_torch(lambda batch: {name: one.float() for name, one in batch.items()})
+
+        job = Ordinary(tmp_path / folder, 2, make_loader=batches, save=step, accumulate=accumulate)
+        return train(framework, job, source, resume=resume)
+
+    whole = run("whole")
+    assert_same_weights(run("resumed", whole.checkpoints[min(step * accumulate, 8)]), whole)
