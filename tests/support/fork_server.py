@@ -98,6 +98,14 @@ def run_as_python(arguments):
         runpy.run_path(os.path.abspath(first), run_name="__main__")
 
 
+def mend_the_oldest_trainer():
+    """On several CPU ranks it loads its optimizer to "cpu:0", which torch does not know."""
+    if getattr(sys.modules.get("transformers"), "__version__", "").startswith("5.6."):
+        sys.modules["torch"].serialization.register_package(
+            11, lambda storage: None, lambda storage, place: storage if place == "cpu:0" else None
+        )
+
+
 def leave_quickly():
     """The last exit handler. Python would take over a second more to take the frameworks apart."""
     if isinstance(status, int):
@@ -115,6 +123,7 @@ if __name__ == "__main__":
     for name in PRELOADED:
         with contextlib.suppress(ModuleNotFoundError):  # the newer Pythons are tested without torch
             importlib.import_module(name)
+    mend_the_oldest_trainer()
     sys.stdout.flush()  # or each forked process would print what the imports left in the buffer
     gc.freeze()
     gc.enable()
