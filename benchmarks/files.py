@@ -34,8 +34,7 @@ def first_batch(source, state=None, **options):
     if state:
         hooks.load_state_dict(state)
     with hooks.loop() as loop:
-        for batch in loop.iterations(islice(stream, 1)):
-            assert batch.shape == (BATCH, 2)
+        assert next(loop.iterations(stream)).shape == (BATCH, 2)
         return hooks.state_dict()
 
 

@@ -256,6 +256,25 @@ def test_an_order_that_the_steps_draws_have_a_part_in_is_refused():
         train(Buffered, states[20])
 
 
+def test_augmentation_that_is_drawn_far_ahead_is_said_and_not_refused(caplog):
+    class ReadsAhead:
+        def __iter__(self):
+            waiting = []
+            for row in range(40):
+                waiting.append({"row": row, "noise": torch.rand(())})
+                yield from [waiting.pop(0)] if len(waiting) > 8 else ()
+
+    def rows(state=None):
+        hooks = Hooks()
+        if state:
+            hooks.load_state_dict(state)
+        with hooks.loop() as loop:
+            return [(one["row"], torch.rand(()), hooks.state_dict()) for one in loop.iterations(ReadsAhead())]
+
+    assert [row for row, *_ in rows(rows()[19][2])] == list(range(20, 32))
+    assert caplog.text.count("partly other batches") == 1
+
+
 def test_a_samplers_list_that_is_made_for_each_epoch_stands():
     def with_new_buckets(loader, loop):
         loader.batch_sampler.buckets = [random.Random(loop.run.epoch).sample(range(20), 20)]

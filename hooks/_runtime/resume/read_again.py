@@ -5,7 +5,9 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
+import operator
 import time
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from ..._values.errors import StateError
@@ -18,6 +20,7 @@ from .passes import ACCEPT, KEPT_BATCHES, Pass, Saved
 T = TypeVar("T")
 
 _PROBED_BATCHES = 4  # data that draws no random number for these is taken to draw none
+_COMPARED_PARTS = 16
 _PROGRESS_SECONDS = 10
 _OTHER_NUMBERS = "the training data is an iterator, and draws other random numbers"
 _OTHER_ROWS = (
@@ -40,7 +43,8 @@ class ReadAgainPass(Pass[T]):
         # Before the first batch and the latest ones, which may have been read ahead of a checkpoint.
         self._before: dict[int, Snapshot] = {}
         self._draws = False
-        self._check = (0, 0)  # the number and the digest of the latest batch whose number is a power of two
+        # The latest batch whose number is a power of two: that number, and a digest of each of its parts.
+        self._check: tuple[int, list[int]] = (0, [])
         self._read_ahead: collections.deque[T] = collections.deque()  # by a resume
         self._has_persistent_workers = getattr(data, "persistent_workers", False)
         self._counters = pass_counters_of(data)
@@ -60,7 +64,7 @@ class ReadAgainPass(Pass[T]):
             return super()._fetch()
         number = self._handed + 1
         is_probe = number <= _PROBED_BATCHES
-        if self._draws or _leads_to_a_check(number):
+        if self._draws or is_probe:
             self._before[number] = capture(self._own)
             if not _leads_to_a_check(number - KEPT_BATCHES):
                 self._before.pop(number - KEPT_BATCHES, None)
@@ -69,7 +73,7 @@ class ReadAgainPass(Pass[T]):
             batch = self._drop_claimed(batch)
             self._first = digest(batch)
         elif number >= _PROBED_BATCHES and number.bit_count() == 1:
-            self._check = (number, digest(batch))
+            self._check = (number, _digests_of_parts(batch))
         if is_probe and not self._draws:
             self._draws = repr(self._before[number]) != repr(capture(self._own))
         return batch
@@ -99,7 +103,6 @@ class ReadAgainPass(Pass[T]):
 
     def _read_again(self, saved: Saved) -> None:
         bookmark = self._bookmark
-        checked_number, checked_digest = self._check
         reported = time.monotonic()
         for number in range(1, saved["handed"] + 1):
             restore(self._before.get(number), self._own)
@@ -108,13 +111,21 @@ class ReadAgainPass(Pass[T]):
                 self.is_left_alone = True
                 self._read_ahead.append(self._drop_claimed(batch))
                 return
-            if number == checked_number and bookmark.is_own_place and digest(batch) != checked_digest:
-                raise StateError(_OTHER_ROWS)
+            if number == self._check[0] and bookmark.is_own_place:
+                self._compare(batch)
             if number > saved["done"]:
                 self._read_ahead.append(batch)
             if time.monotonic() > reported + _PROGRESS_SECONDS:
                 reported = time.monotonic()
                 log.warning("reading the data again up to the checkpoint", batch=number, of=saved["done"])
+
+    def _compare(self, batch: T) -> None:
+        """Other augmentation leaves some part as it was, such as the labels. Other rows do not."""
+        alike = list(map(operator.eq, _digests_of_parts(batch), self._check[1]))
+        if not all(alike):
+            if not any(alike):
+                raise StateError(_OTHER_ROWS)
+            self._bookmark.say_inexact("the training data gives partly other batches when it is read again")
 
     def _starts_again(self, first: T, saved: Saved) -> bool:
         if self._bookmark.is_own_place and digest(first) != self._first:
@@ -128,7 +139,7 @@ class ReadAgainPass(Pass[T]):
         for_checks = [
             n for n in self._before if _leads_to_a_check(n) and n > self._check[0] - _PROBED_BATCHES
         ]
-        wanted = [] if is_read else [1, *for_checks, *range(done, self._handed + 1)]
+        wanted = [1, *for_checks, *range(done, self._handed + 1)] if self._draws and not is_read else []
         now = capture(self._own)
         return {
             "handed": self._handed,
@@ -168,9 +179,20 @@ class IteratorPass(ReadAgainPass[T]):
         return is_at_start
 
     def _has_drawn(self) -> bool:
-        return repr(capture(self._own)) != repr(self._before.get(1))
+        return self._draws and repr(capture(self._own)) != repr(self._before.get(1))
 
 
 def _leads_to_a_check(number: int) -> bool:
     """Data that reads ahead draws for a batch some batches before it hands that one out."""
     return any((number + ahead).bit_count() == 1 for ahead in range(_PROBED_BATCHES))
+
+
+def _digests_of_parts(batch: Any) -> list[int]:
+    parts = (
+        batch.values()
+        if isinstance(batch, Mapping)
+        else batch
+        if isinstance(batch, list | tuple)
+        else [batch]
+    )
+    return [digest(part) for part in itertools.islice(parts, _COMPARED_PARTS)]
