@@ -94,12 +94,14 @@ def blocks(
     size = BLOCK_CHARS
     while more := text.read(max(size, len(held))):
         held += more
+        del more  # a large mix has hundreds of these generators waiting
         size = BLOCK_CHARS * scale
         end = whole_records(held)
         if end:
-            yield line, held[:end]
-            line += held.count("\n", 0, end)
+            block = held[:end]
             held = held[end:]
+            yield line, block
+            line += block.count("\n")
         elif len(held) > MAX_RECORD_CHARS:
             raise ValueError(
                 f"Line {line} of {name} is longer than allowed: a record of over {MAX_RECORD_CHARS >> 20} "
