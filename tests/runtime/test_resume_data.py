@@ -233,6 +233,16 @@ def test_an_iterator_that_starts_again_gets_to_its_place(wrap, caplog):
     assert caplog.text.count("draws other random numbers") == 1
 
 
+def test_an_iterator_that_draws_only_its_order_is_exact_after_one_batch(caplog):
+    def make():
+        return data.DataLoader(torch.arange(20).view(20, 1), 4, shuffle=True)
+
+    options = {"each_epoch": lambda loader, loop: iter(loader)}
+    whole, states = train(make, **options)
+    assert train(make, states[6], **options)[0] == whole[6:]
+    assert "not exact" not in caplog.text
+
+
 @pytest.mark.parametrize("make", [torch.ones, torch.rand])
 @pytest.mark.parametrize("done", [1, 2, 4])
 def test_an_iterator_whose_batches_tell_no_place_is_left_alone(make, done):

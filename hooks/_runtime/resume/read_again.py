@@ -75,8 +75,12 @@ class ReadAgainPass(Pass[T]):
         elif number >= _PROBED_BATCHES and number.bit_count() == 1:
             self._check = (number, _digests_of_parts(batch))
         if is_probe and not self._draws:
-            self._draws = repr(self._before[number]) != repr(capture(self._own))
+            self._draws = self._has_drawn_since(self._before[number])
         return batch
+
+    def _has_drawn_since(self, snapshot: Snapshot) -> bool:
+        now = capture(self._own)  # it has more generators if the data has imported torch
+        return any(repr(state) != repr(now[name]) for name, state in snapshot.items())
 
     def _go_on(self, saved: Saved) -> None:
         if not self._is_the_same(saved):
@@ -161,15 +165,16 @@ class IteratorPass(ReadAgainPass[T]):
         bookmark = self._bookmark
         is_at_start = bookmark.is_own_place and digest(first) == self._first
         if not (is_at_start and saved["done"]):
-            if not is_at_start and self._has_drawn():
+            if not is_at_start and self._draws:
                 bookmark.say_inexact(_OTHER_NUMBERS)
             return is_at_start
         # Batches that are all alike, or made of random numbers alone, do not tell where they stand.
         restore(self._before.get(1), self._own)
+        before = capture(self._own)
         second = list(itertools.islice(self._batches, 1))
         self._batches = itertools.chain(second, self._batches)
         is_at_start = any(digest(batch) != self._first for batch in second)
-        if self._has_drawn() and not (is_at_start and saved["done"] > 1):
+        if self._has_drawn_since(before) and not (is_at_start and saved["done"] > 1):
             bookmark.say_inexact(_OTHER_NUMBERS)
         if is_at_start and not bookmark.has_every_rank:
             raise StateError(
@@ -177,9 +182,6 @@ class IteratorPass(ReadAgainPass[T]):
                 "saved, so rows would be repeated: pass the loader itself"
             )
         return is_at_start
-
-    def _has_drawn(self) -> bool:
-        return self._draws and repr(capture(self._own)) != repr(self._before.get(1))
 
 
 def _leads_to_a_check(number: int) -> bool:
