@@ -50,9 +50,9 @@ def run(
     os.environ.pop(VARIABLE, None)  # of an outer `trainhooks run`
     command = Command(list(names), {}, config, checkpoints)
     for name, texts in options_by_plugin(settings, command.settings()["plugins"]).items():
-        command.options[name] = {
-            key: option_from_text(find_factory(name), key, text) for key, text in texts.items()
-        }
+        if texts:  # each search for a plugin reads all packages' entry points
+            factory = find_factory(name)
+            command.options[name] = {key: option_from_text(factory, key, text) for key, text in texts.items()}
     hooks_arguments = command.settings()
     trainers = _find_trainers(hooks_arguments.pop("attach"))
     Hooks(**hooks_arguments)  # raises now what it would raise in the script

@@ -27,10 +27,10 @@ from .resume.bookmark import Bookmark
 from .run import Run
 from .saved import Standing
 from .state import IN_BATCH, IN_EPOCH, OUTSIDE, READ, VALIDATED, RunState
+from .updates import Updates
 
 if TYPE_CHECKING:
     from .resume.passes import Pass
-from .updates import Updates
 
 T = TypeVar("T")
 

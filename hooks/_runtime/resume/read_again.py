@@ -190,11 +190,7 @@ def _leads_to_a_check(number: int) -> bool:
 
 
 def _digests_of_parts(batch: Any) -> list[int]:
-    parts = (
-        batch.values()
-        if isinstance(batch, Mapping)
-        else batch
-        if isinstance(batch, list | tuple)
-        else [batch]
-    )
-    return [digest(part) for part in itertools.islice(parts, _COMPARED_PARTS)]
+    parts = batch if isinstance(batch, list | tuple) else [batch]
+    if isinstance(batch, Mapping):
+        parts = list(batch.values())
+    return [digest(part) for part in parts[:_COMPARED_PARTS]]
