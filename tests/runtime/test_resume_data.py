@@ -233,6 +233,15 @@ def test_an_iterator_that_starts_again_gets_to_its_place(wrap, caplog):
     assert caplog.text.count("draws other random numbers") == 1
 
 
+@pytest.mark.parametrize(
+    "wrap", [iter, lambda loader: itertools.islice(loader, 5), lambda loader: (batch for batch in loader)]
+)
+def test_an_iterator_over_a_loader_with_its_own_generator_gets_to_its_place(wrap):
+    options = {"each_epoch": lambda loader, loop: wrap(loader), "epochs": 2}
+    whole, states = train(EXACT["seeded"], **options)
+    assert train(EXACT["seeded"], states[7], **options)[0] == whole[7:]
+
+
 def test_an_iterator_that_draws_only_its_order_is_exact_after_one_batch(caplog):
     def make():
         return data.DataLoader(torch.arange(20).view(20, 1), 4, shuffle=True)

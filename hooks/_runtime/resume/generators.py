@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import gc
 import inspect
+import itertools
 import random
 import sys
 from collections import deque
@@ -57,6 +59,10 @@ def _members(thing: Any) -> Iterator[tuple[object, object]]:
     if container := next((kind for kind in (list, tuple, dict) if isinstance(thing, kind)), None):
         if container.__len__(thing) <= _LONGEST_CONTAINER:  # a subclass's own methods may make a whole pass
             yield from enumerate(dict.values(thing) if container is dict else container.__iter__(thing))
+    elif isinstance(thing, enumerate | zip | map | filter | itertools.islice):
+        yield from enumerate(gc.get_referents(thing))  # nothing else shows the iterator inside
+    elif inspect.isgenerator(thing):
+        yield from list(inspect.getgeneratorlocals(thing).items())
     elif inspect.isfunction(thing):
         cells = zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True)
         yield from ((name, cell.cell_contents) for name, cell in cells if cell != type(cell)())
